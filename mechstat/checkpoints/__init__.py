@@ -1,0 +1,1 @@
+"""Our checkpoint format, the bundled zoo, and other people's formats."""

@@ -1,0 +1,222 @@
+"""The Task contract: a frozen set of parameters, a sampler, and whatever is known about the right answer."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, dataclass_transform, get_type_hints
+
+import numpy as np
+import pydantic
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechstat.core.episodes import Episodes, concatenate
+from mechstat.core.errors import MechstatError, require, unknown, whole_number
+from mechstat.core.forms import Form
+from mechstat.core.outputs import Output, Prediction
+from mechstat.core.streams import stream
+
+Predictor = Callable[[Episodes], Prediction]
+Statistic = Callable[[Episodes], Tensor]
+Counterfactual = Callable[[Episodes, np.random.Generator], Episodes]
+
+# Episodes are drawn in blocks with a stream each, so that an analysis can walk through a sample of any
+# size in constant memory and still see exactly what `task.sample` returns. Changing this changes every sample.
+BLOCK_SIZE = 512
+
+
+class Mixture(NamedTuple):
+    """The Bayes predictor taken apart into hypotheses of rising complexity."""
+
+    names: tuple[str, ...]
+    #: The prior probability of each hypothesis.
+    prior: Float[Tensor, " hypothesis"]
+    #: Each hypothesis's own posterior predictive.
+    predictions: Float[Tensor, "episode query hypothesis out"]
+    #: The log marginal likelihood, under each hypothesis, of what the query has seen.
+    log_evidence: Float[Tensor, "episode query hypothesis"]
+
+
+@dataclass_transform(frozen_default=True)
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A distribution over episodes. Annotated class attributes are its parameters, as in a dataclass.
+
+    A subclass declares `output` and `form` (as attributes or properties) and writes `draw`. Each of the
+    other methods that it writes unlocks more analyses.
+    """
+
+    if TYPE_CHECKING:
+
+        @property
+        def output(self) -> Output: ...
+
+        @property
+        def form(self) -> Form: ...
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+        # The inherited guards do the same, and without its own a subclass may carry @dataclass as well.
+        del cls.__setattr__, cls.__delattr__
+
+    def __new__(cls, *args: Any, **parameters: Any) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in parameters:
+            if name not in names:
+                raise unknown(f"{cls.__name__} parameter", name, names)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        """Check each parameter against its annotation, and convert it (a list to a tuple, 1e4 to an int)."""
+        problems = []
+        for name, adapter in _adapters(type(self)).items():
+            value = getattr(self, name)
+            plain = value.tolist() if isinstance(value, np.ndarray | np.generic | Tensor) else value
+            try:
+                object.__setattr__(self, name, adapter.validate_python(plain))
+            except pydantic.ValidationError as error:
+                problems.append(f"{name}={value!r}: {error.errors()[0]['msg'].lower()}")
+        require(not problems, f"{type(self).__name__} can't take {'; '.join(problems)}.")
+
+    def draw(self, n: int, rng: np.random.Generator) -> Episodes:
+        """Draw `n` episodes from `rng` alone. Further keyword arguments are latents that `sample` can pin."""
+        raise MechstatError(f"{type(self).__name__} needs a method draw(self, n, rng) that returns Episodes.")
+
+    def oracle(self, episodes: Episodes) -> Prediction:
+        """The best prediction given the episode's latents."""
+        raise MechstatError(f"{type(self).__name__} has no oracle. Give it a method oracle(self, episodes).")
+
+    def bayes(self, episodes: Episodes) -> Prediction:
+        """The exact posterior predictive given only what the model sees."""
+        raise MechstatError(
+            f"{type(self).__name__} has no Bayes predictor. Give it a method bayes(self, episodes)."
+        )
+
+    def mixture(self, episodes: Episodes) -> Mixture:
+        """The hypotheses that `bayes` averages over, where they differ in complexity."""
+        raise MechstatError(
+            f"{type(self).__name__} doesn't mix hypotheses of different complexity. "
+            "If it does, give it a method mixture(self, episodes)."
+        )
+
+    def estimators(self) -> Mapping[str, Predictor]:
+        """Rival algorithms to compare the model with."""
+        return {}
+
+    def statistics(self) -> Mapping[str, Statistic]:
+        """Quantities to probe for, each `[episode, query, feature]` or `[episode, feature]`."""
+        return {}
+
+    def counterfactuals(self) -> Mapping[str, Counterfactual]:
+        """Ways to change one thing about each episode, for patching."""
+        return {}
+
+    def sample(self, n: int, seed: int = 0, **fixed: Any) -> Episodes:
+        """Draw `n` episodes. Keywords pin latents, as in `sample(64, order=1)`."""
+        return concatenate(list(sample_blocks(self, n, seed, **fixed)))
+
+
+def _frozen(task: Task, name: str, *value: object) -> None:
+    raise dataclasses.FrozenInstanceError(f"A task is frozen. Use dataclasses.replace(task, {name}=...).")
+
+
+# A dataclass's own guards let a subclass gain attributes, and so swallow a misspelt parameter.
+Task.__setattr__ = Task.__delattr__ = _frozen  # type: ignore[assignment, method-assign]
+
+
+@cache
+def _adapters(cls: type[Task]) -> dict[str, pydantic.TypeAdapter[Any]]:
+    """A validator for each parameter whose annotation pydantic understands."""
+    try:
+        hints = get_type_hints(cls, include_extras=True)
+    except NameError:
+        return {}
+    adapters = {}
+    for field in dataclasses.fields(cls):
+        try:
+            config = pydantic.ConfigDict(allow_inf_nan=False)
+            adapters[field.name] = pydantic.TypeAdapter(hints[field.name], config=config)
+        except pydantic.PydanticUserError:
+            continue
+    return adapters
+
+
+def check_declared(task: object) -> None:
+    """Refuse anything but a Task instance that declares its output kind and input form."""
+    if isinstance(task, type) and issubclass(task, Task):
+        raise MechstatError(f"Pass a task, not its class: {task.__name__}().")
+    require(task is not None, "A task is needed, such as mechstat.tasks.MeanShift(). This model names none.")
+    require(isinstance(task, Task), f"Expected a task such as mechstat.tasks.MeanShift(), not {task!r}.")
+    name = type(task).__name__
+    require(
+        isinstance(getattr(task, "output", None), Output),
+        f"{name} must declare `output`: mechstat.Binary(), Categorical(n_classes) or Real().",
+    )
+    require(
+        isinstance(getattr(task, "form", None), Form),
+        f"{name} must declare `form`: mechstat.Labelled(...), Tokens(...), Vectors(...) or Pairs(...).",
+    )
+
+
+def check_episodes(task: Task, episodes: Episodes) -> None:
+    require(isinstance(episodes, Episodes), f"Expected mechstat.Episodes, not {type(episodes).__name__}.")
+    require(len(episodes), "There are zero episodes. At least one is needed.")
+    task.form.check(episodes.inputs)
+    if episodes.targets.shape[1] != task.form.n_queries:
+        raise MechstatError(
+            f"targets has {episodes.targets.shape[1]} queries but {task.form} has {task.form.n_queries}."
+        )
+    task.output.check(episodes.targets)
+
+
+def sample_blocks(task: Task, n: int, seed: int, **fixed: Any) -> Iterator[Episodes]:
+    """The episodes of `task.sample(n, seed)`, a block at a time."""
+    check_declared(task)
+    n = whole_number("The number of episodes", n, 1)
+    pinnable = list(inspect.signature(task.draw).parameters.values())[2:]
+    for name in fixed:
+        if not any(p.name == name or p.kind is p.VAR_KEYWORD for p in pinnable):
+            raise unknown(f"latent to pin in {type(task).__name__}", name, [p.name for p in pinnable])
+    for index, start in enumerate(range(0, n, BLOCK_SIZE)):
+        yield draw_checked(task, min(BLOCK_SIZE, n - start), stream(seed, "sample", index), **fixed)
+
+
+def draw_checked(task: Task, n: int, rng: np.random.Generator, **fixed: Any) -> Episodes:
+    episodes = task.draw(n, rng, **fixed)
+    check_episodes(task, episodes)
+    require(len(episodes) == n, f"{type(task).__name__}.draw gave {len(episodes)} episodes for n={n}.")
+    return episodes
+
+
+def has(task: Task, method: str) -> bool:
+    """Whether the task writes one of the optional methods, such as "bayes"."""
+    return getattr(type(task), method) is not getattr(Task, method)
+
+
+def predictors(task: Task) -> dict[str, Predictor]:
+    """Whichever of the oracle, the Bayes predictor and the estimators the task has, with shapes checked."""
+    found = {name: getattr(task, name) for name in ("oracle", "bayes") if has(task, name)}
+    for name, estimator in task.estimators().items():
+        require(
+            name not in ("model", "oracle", "bayes", "targets"),
+            f"The estimator name {name!r} is reserved. Rename it in {type(task).__name__}.estimators().",
+        )
+        found[name] = estimator
+    return {name: _shape_checked(task, name, function) for name, function in found.items()}
+
+
+def _shape_checked(task: Task, name: str, function: Predictor) -> Predictor:
+    def predict(episodes: Episodes) -> Prediction:
+        prediction = torch.as_tensor(function(episodes), dtype=torch.float64)
+        expected = (*episodes.targets.shape, task.output.width)
+        if prediction.shape != expected:
+            # Left alone, a wrong shape would broadcast into a wrong number.
+            raise MechstatError(
+                f"{type(task).__name__}'s {name} returned shape {list(prediction.shape)}. "
+                f"A prediction is [episode, query, out], here {list(expected)}."
+            )
+        return prediction
+
+    return predict

@@ -1,0 +1,1 @@
+"""The model. This folder alone knows hook names and token positions."""

@@ -1,0 +1,1 @@
+"""Likelihood ratios, posteriors and classical estimators, as pure tensor mathematics in float64."""

@@ -1,0 +1,1 @@
+"""Result tables, their intervals, and the few kinds of plot."""

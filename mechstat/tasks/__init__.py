@@ -1,0 +1,6 @@
+"""The built-in tasks, one to a file. They use nothing that a user's task can't."""
+
+from mechstat.tasks.mean_shift import MeanShift
+from mechstat.tasks.variance import Variance
+
+__all__ = ["MeanShift", "Variance"]

@@ -1,0 +1,71 @@
+"""What the tasks with a labelled context and one query have in common."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import MechstatError
+from mechstat.core.outputs import Prediction
+from mechstat.core.task import Predictor
+from mechstat.oracles import classifiers
+
+# The scale in the code of Chaudhry and Gadkari; their equation 10 has none.
+AUTHORS_KERNEL_SCALE = 1 / math.sqrt(32)
+
+
+def assemble(
+    x: Float[Tensor, "episode point dim"], y: Int[Tensor, "episode point"], latents: Mapping[str, Any]
+) -> Episodes:
+    """Episodes from labelled points, of which the last is the query."""
+    x = x.float()
+    return Episodes({"context_x": x[:, :-1], "context_y": y[:, :-1], "query_x": x[:, -1]}, y[:, -1:], latents)
+
+
+def all_points(episodes: Episodes) -> tuple[Float[Tensor, "episode point dim"], Int[Tensor, "episode point"]]:
+    """The inverse of `assemble`, in float64."""
+    context_x, context_y, query_x = observed(episodes)
+    return torch.cat([context_x, query_x[:, None]], 1), torch.cat([context_y, episodes.targets.long()], 1)
+
+
+def observed(
+    episodes: Episodes,
+) -> tuple[Float[Tensor, "episode point dim"], Int[Tensor, "episode point"], Float[Tensor, "episode dim"]]:
+    """What the model sees, in float64."""
+    inputs = episodes.inputs
+    return inputs["context_x"].double(), inputs["context_y"].long(), inputs["query_x"].double()
+
+
+def from_context(rule: Callable[..., Float[Tensor, " episode"]], episodes: Episodes) -> Prediction:
+    return rule(*observed(episodes))[:, None, None]
+
+
+def two_class_estimators() -> dict[str, Predictor]:
+    rules: dict[str, Callable[..., Tensor]] = {
+        "kernel": classifiers.kernel,
+        "kernel_scaled": partial(classifiers.kernel, scale=AUTHORS_KERNEL_SCALE),
+        "kernel_centred": classifiers.centred_kernel,
+        "lda": classifiers.lda,
+        "qda": classifiers.qda,
+    }
+    return {name: partial(from_context, rule) for name, rule in rules.items()}
+
+
+def standard_normal(rng: np.random.Generator, *shape: int) -> Float[Tensor, "..."]:
+    return torch.from_numpy(rng.standard_normal(shape))
+
+
+def pinned(name: str, value: Any, drawn: Tensor) -> Tensor:
+    """The drawn latent, or the pinned value in its place. Drawing it regardless keeps the noise the same."""
+    if value is None:
+        return drawn
+    try:
+        return torch.as_tensor(value, dtype=drawn.dtype).expand(drawn.shape[1:]).expand_as(drawn).clone()
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise MechstatError(f"A pinned {name} must be numbers of shape {list(drawn.shape[1:])}.") from error
