@@ -9,4 +9,6 @@ from mechstat.core.task import Task
 BUILT_IN: Mapping[str, Callable[..., Task]] = {
     "mean-shift": tasks.MeanShift,
     "variance": tasks.Variance,
+    "markov": tasks.Markov,
+    "regression": tasks.Regression,
 }

@@ -1,0 +1,37 @@
+"""What the tasks that mix levels of complexity (orders, dimensions) have in common."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechstat.core.errors import require, whole_number
+
+
+def ascending(name: str, levels: tuple[int, ...]) -> tuple[int, ...]:
+    require(
+        levels and len(set(levels)) == len(levels),
+        f"{name} must list one or more values, each once, not {levels}.",
+    )
+    return tuple(sorted(levels))
+
+
+def uniform_prior(levels: tuple[int, ...], device: torch.device) -> Float[Tensor, " hypothesis"]:
+    return torch.full((len(levels),), 1 / len(levels), dtype=torch.float64, device=device)
+
+
+def pinned_level(name: str, value: Any, minimum: int) -> int:
+    """The pin as an int. It may be one episode's latent, and so a tensor."""
+    plain = value.tolist() if isinstance(value, Tensor | np.ndarray) else value
+    return whole_number(f"A pinned {name}", plain, minimum)
+
+
+def other_level(
+    current: Int[Tensor, " episode"], levels: tuple[int, ...], rng: np.random.Generator
+) -> Int[Tensor, " episode"]:
+    """For each episode, a uniform choice among the levels that aren't its own."""
+    choices = torch.tensor(levels)
+    lots = torch.from_numpy(rng.random((len(current), len(levels))))
+    return choices[lots.masked_fill(choices == current[:, None], -1).argmax(-1)]

@@ -1,0 +1,204 @@
+"""Markov chains of mixed order: does a model pick the simplest order that explains its context?"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import MechstatError, require
+from mechstat.core.forms import Tokens
+from mechstat.core.limits import limit_episode_size
+from mechstat.core.outputs import Categorical, Prediction
+from mechstat.core.task import Counterfactual, Mixture, Predictor, Statistic, Task
+from mechstat.oracles.markov import (
+    chain_probabilities,
+    ngram_counts,
+    ngram_log_probabilities,
+    table_order,
+)
+from mechstat.oracles.mixtures import log_posterior, running_evidence
+from mechstat.tasks._levels import ascending, other_level, pinned_level, uniform_prior
+
+Orders = Int[Tensor, " episode"]
+Transitions = Float[Tensor, "episode row vocab"]
+
+
+class Markov(Task):
+    """Predict the next token of a new chain in each episode, its order uniform on `orders`.
+
+    Each row of the transition table is Dirichlet(`concentration`), and the first k tokens of an order-k
+    chain are uniform. A row's index is its context read in base `vocab`, oldest token first.
+    """
+
+    orders: tuple[NonNegativeInt, ...] = (1, 3)
+    vocab: PositiveInt = 3
+    length: PositiveInt = 300
+    concentration: PositiveFloat = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "orders", ascending("orders", self.orders))
+        require(self.vocab >= 2, f"vocab must be at least 2, not {self.vocab}.")
+        self._limit(self.orders[-1])
+
+    @property
+    def output(self) -> Categorical:
+        return Categorical(self.vocab)
+
+    @property
+    def form(self) -> Tokens:
+        return Tokens(self.vocab, self.length)
+
+    def draw(self, n: int, rng: np.random.Generator, order: Any = None, transitions: Any = None) -> Episodes:
+        orders = torch.from_numpy(rng.choice(self.orders, n))
+        noise = torch.from_numpy(rng.random((n, self.length + 1)))
+        if order is not None:
+            order = pinned_level("order", order, 0)
+            self._limit(order)
+        if transitions is not None:
+            order, table = self._pinned_chain(order, transitions)
+            orders, tables = orders.fill_(order), table.repeat(n, 1, 1)
+        elif order is not None:
+            tables = self._draw_transitions(orders.fill_(order), order, rng)
+        else:
+            tables = self._draw_transitions(orders, self.orders[-1], rng)
+        return _assemble(_walk(orders, tables, noise), orders, tables)
+
+    def oracle(self, episodes: Episodes) -> Prediction:
+        order, transitions = episodes.latents["order"], episodes.latents["transitions"].double()
+        return chain_probabilities(_tokens(episodes), order, transitions)[:, 1:].log()
+
+    def bayes(self, episodes: Episodes) -> Prediction:
+        mixture = self.mixture(episodes)
+        return (log_posterior(mixture)[..., None] + mixture.predictions).logsumexp(2)
+
+    def mixture(self, episodes: Episodes) -> Mixture:
+        tokens = _tokens(episodes)
+        predictions = torch.stack(
+            [ngram_log_probabilities(tokens, order, self.vocab, self.concentration) for order in self.orders],
+            2,
+        )
+        log_predictive = predictions[:, :-1].take_along_dim(tokens[..., None, None], -1)[..., 0]
+        return Mixture(
+            names=tuple(f"order_{order}" for order in self.orders),
+            prior=uniform_prior(self.orders, tokens.device),
+            predictions=predictions[:, 1:],
+            log_evidence=running_evidence(log_predictive)[:, 1:],
+        )
+
+    def posterior(self, episodes: Episodes) -> Float[Tensor, "episode query hypothesis"]:
+        """The probability of each of `orders`, given the tokens that each query has seen."""
+        return log_posterior(self.mixture(episodes)).exp()
+
+    def estimators(self) -> dict[str, Predictor]:
+        return {
+            f"order_{order}{suffix}": partial(self._ngram, order, pseudocount)
+            for suffix, pseudocount in (("", 1.0), ("_raw", 0.0))
+            for order in range(self.orders[-1] + 2)
+        }
+
+    def statistics(self) -> dict[str, Statistic]:
+        counts = {f"counts_{order}": partial(self._counts, order) for order in range(self.orders[-1] + 1)}
+        return {"order_posterior": self.posterior, **counts}
+
+    def counterfactuals(self) -> dict[str, Counterfactual]:
+        if len(self.orders) == 1:
+            return {"resample_chain": self._resample_chain}
+        return {"resample_chain": self._resample_chain, "resample_order": self._resample_order}
+
+    def _limit(self, order: int) -> None:
+        # Order 64 is past the limit for any vocabulary, and the cap keeps the power itself small.
+        size = self.vocab ** min(order + 1, 64) + self.length * self.vocab * len(self.orders)
+        limit_episode_size(f"{self} at order {order}", size, "Lower the order, vocab or length.")
+
+    def _draw_transitions(self, orders: Orders, highest: int, rng: np.random.Generator) -> Transitions:
+        """Tables with the rows of order `highest`. A lower order repeats its own."""
+        tables = torch.empty(len(orders), self.vocab**highest, self.vocab, dtype=torch.float64)
+        for order in orders.unique().tolist():
+            chosen, n_rows = orders == order, self.vocab**order
+            rows = rng.dirichlet([self.concentration] * self.vocab, size=(int(chosen.sum()), 1, n_rows))
+            tables.view(len(orders), -1, n_rows, self.vocab)[chosen] = torch.from_numpy(rows)
+        return tables
+
+    def _pinned_chain(self, order: int | None, transitions: Any) -> tuple[int, Float[Tensor, "row vocab"]]:
+        """The pinned table and its order, which unless pinned too is the lowest that gives those rows."""
+        wanted = f"Pinned transitions must be [{self.vocab} ** order, {self.vocab}], each row summing to 1."
+        try:
+            table = torch.as_tensor(transitions, dtype=torch.float64)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise MechstatError(wanted) from error
+        require(table.ndim == 2 and table.numel(), wanted)
+        highest = table_order(len(table), self.vocab)
+        require(table.shape == (self.vocab**highest, self.vocab), wanted)
+        require((table >= 0).all() and ((table.sum(-1) - 1).abs() < 1e-6).all(), wanted)
+        self._limit(highest)
+        blocks = (table.reshape(-1, self.vocab**k, self.vocab) for k in range(highest + 1))
+        lowest = next(k for k, block in enumerate(blocks) if (block == block[0]).all())
+        order = lowest if order is None else order
+        require(lowest <= order <= highest, f"These transitions have order {lowest}, not the pinned {order}.")
+        return order, table / table.sum(-1, keepdim=True)
+
+    def _ngram(self, order: int, pseudocount: float, episodes: Episodes) -> Prediction:
+        return ngram_log_probabilities(_tokens(episodes), order, self.vocab, pseudocount)[:, 1:]
+
+    def _counts(self, order: int, episodes: Episodes) -> Float[Tensor, "episode query vocab"]:
+        return ngram_counts(_tokens(episodes), order, self.vocab)[:, 1:]
+
+    def _resample_chain(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
+        return self._rerun(episodes, episodes.latents["order"], rng)
+
+    def _resample_order(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
+        return self._rerun(episodes, other_level(episodes.latents["order"], self.orders, rng), rng)
+
+    def _rerun(self, episodes: Episodes, orders: Orders, rng: np.random.Generator) -> Episodes:
+        """New chains on the same noise. The last query keeps its context, so only its evidence changes."""
+        highest = max(self.orders[-1], table_order(episodes.latents["transitions"].shape[1], self.vocab))
+        tables, noise = self._draw_transitions(orders, highest, rng), _recover_noise(episodes, rng)
+        tokens = _walk(orders, tables, noise)[:, :-1]
+        held = slice(max(self.length - highest, 0), None)
+        tokens[:, held] = _tokens(episodes)[:, held]
+        last = chain_probabilities(tokens, orders, tables)[:, -1]
+        target = (last.cumsum(-1)[:, :-1] <= noise[:, -1:]).sum(-1, keepdim=True)
+        return _assemble(torch.cat([tokens, target], 1), orders, tables)
+
+
+def _tokens(episodes: Episodes) -> Int[Tensor, "episode position"]:
+    return episodes.inputs["tokens"].long()
+
+
+def _assemble(sequence: Int[Tensor, "episode position"], orders: Orders, tables: Transitions) -> Episodes:
+    # The copy keeps an edit to the tokens from changing the targets.
+    return Episodes(
+        {"tokens": sequence[:, :-1].clone()}, sequence[:, 1:], {"order": orders, "transitions": tables}
+    )
+
+
+def _walk(
+    orders: Orders, tables: Transitions, noise: Float[Tensor, "episode position"]
+) -> Int[Tensor, "episode position"]:
+    """Turn uniform noise into tokens by inverting each row's distribution function."""
+    n, n_rows, vocab = tables.shape
+    # NumPy's small operations cost a fraction of torch's, and this loop runs at every training step.
+    order, table, uniform = orders.numpy(), tables.numpy(), noise.numpy()
+    tokens = (uniform * vocab).astype(np.int64)
+    episode, row, warm_up = np.arange(n), np.zeros(n, np.int64), order.max()
+    for t in range(tokens.shape[1]):
+        token = (table[episode, row, :-1].cumsum(1) <= uniform[:, t, None]).sum(1)
+        tokens[:, t] = token if t >= warm_up else np.where(t < order, tokens[:, t], token)
+        row = (row * vocab + tokens[:, t]) % n_rows
+    return torch.from_numpy(tokens)
+
+
+def _recover_noise(episodes: Episodes, rng: np.random.Generator) -> Float[Tensor, "episode position"]:
+    """Noise on which `_walk` gives these episodes: uniform over the stretch that yields each token."""
+    tokens, latents = _tokens(episodes), episodes.latents
+    probabilities = chain_probabilities(tokens, latents["order"], latents["transitions"].double())
+    sequence = torch.cat([tokens, episodes.targets[:, -1:].long()], 1)[..., None]
+    width = probabilities.gather(-1, sequence)[..., 0]
+    start = probabilities.cumsum(-1).gather(-1, sequence)[..., 0] - width
+    return start + width * torch.from_numpy(rng.random(width.shape))
