@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import MechstatError
+from mechstat.core.errors import MechstatError, require
 from mechstat.core.outputs import Prediction
 from mechstat.core.task import Predictor
 from mechstat.oracles import classifiers
@@ -42,6 +42,13 @@ def observed(
     return inputs["context_x"].double(), inputs["context_y"].long(), inputs["query_x"].double()
 
 
+def own_class(
+    per_class: Float[Tensor, "episode cls dim"], y: Int[Tensor, "episode point"]
+) -> Float[Tensor, "episode point dim"]:
+    """For each point, the parameters of its class."""
+    return per_class.take_along_dim(y[..., None], 1)
+
+
 def from_context(rule: Callable[..., Float[Tensor, " episode"]], episodes: Episodes) -> Prediction:
     return rule(*observed(episodes))[:, None, None]
 
@@ -66,6 +73,8 @@ def pinned(name: str, value: Any, drawn: Tensor) -> Tensor:
     if value is None:
         return drawn
     try:
-        return torch.as_tensor(value, dtype=drawn.dtype).expand(drawn.shape[1:]).expand_as(drawn).clone()
+        pin = torch.as_tensor(value, dtype=drawn.dtype).expand(drawn.shape[1:])
     except (RuntimeError, TypeError, ValueError) as error:
         raise MechstatError(f"A pinned {name} must be numbers of shape {list(drawn.shape[1:])}.") from error
+    require(pin.isfinite().all(), f"A pinned {name} must be finite.")
+    return pin.expand_as(drawn).clone()

@@ -11,4 +11,10 @@ BUILT_IN: Mapping[str, Callable[..., Task]] = {
     "variance": tasks.Variance,
     "markov": tasks.Markov,
     "regression": tasks.Regression,
+    "hidden-markov": tasks.HiddenMarkov,
+    "mess3": tasks.mess3,
+    "threshold": tasks.Threshold,
+    "multi-class": tasks.MultiClass,
+    "sequential": tasks.Sequential,
+    "composite": tasks.Composite,
 }
