@@ -117,9 +117,13 @@ class Task:
         """Draw `n` episodes. Keywords pin latents, as in `sample(64, order=1)`."""
         return concatenate(list(sample_blocks(self, n, seed, **fixed)))
 
+    def replace(self, **parameters: Any) -> Self:
+        """The same task with some parameters changed."""
+        return dataclasses.replace(self, **parameters)
+
 
 def _frozen(task: Task, name: str, *value: object) -> None:
-    raise dataclasses.FrozenInstanceError(f"A task is frozen. Use dataclasses.replace(task, {name}=...).")
+    raise dataclasses.FrozenInstanceError(f"A task is frozen. Use task.replace({name}=...).")
 
 
 # A dataclass's own guards let a subclass gain attributes, and so swallow a misspelt parameter.

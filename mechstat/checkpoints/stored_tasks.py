@@ -1,0 +1,97 @@
+"""Tasks as names and parameters, for recipes, checkpoints and the command line."""
+
+import dataclasses
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import json
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from mechstat.core.errors import MechstatError, choose, require, unknown
+from mechstat.core.task import Task, check_declared
+from mechstat.tasks._names import BUILT_IN
+
+
+def describe_task(task: Task) -> dict[str, Any]:
+    """Plain JSON that identifies the task. It rebuilds a built-in one."""
+    name = next((name for name, maker in BUILT_IN.items() if maker is type(task)), None)
+    parameters = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
+    return {
+        "name": name or type(task).__name__,
+        "built_in": name is not None,
+        "parameters": json.loads(json.dumps(parameters, default=_plain)),
+    }
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic | Tensor):
+        return value.tolist()
+    return getattr(value, "__qualname__", None) or repr(value)
+
+
+def stored_task(description: Mapping[str, Any] | None) -> Task | None:
+    """The task that a checkpoint names, if it is built in. A checkpoint never gets code imported."""
+    if description is None or not description["built_in"]:
+        return None
+    return _build(BUILT_IN[choose("task", description["name"], BUILT_IN)], description["parameters"])
+
+
+def named_task(name: str, parameters: Mapping[str, Any]) -> Task:
+    """A built-in task, or a user's as `file.py:Class` or `module:Class`, which runs that code."""
+    return _build(task_maker(name), parameters)
+
+
+def task_maker(name: str) -> Callable[..., Task]:
+    if ":" not in name:
+        return BUILT_IN[choose("task", name, BUILT_IN)]
+    source, _, class_name = name.rpartition(":")
+    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    classes = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Task) and value is not Task
+    }
+    return classes[choose(f"task in {source}", class_name, classes)]
+
+
+def _build(maker: Callable[..., Task], parameters: Mapping[str, Any]) -> Task:
+    accepted = inspect.signature(maker.__init__ if isinstance(maker, type) else maker).parameters  # type: ignore[misc]
+    names = [name for name in accepted if name != "self"]
+    for name in parameters:
+        if name not in names:
+            raise unknown("task parameter", name, names)
+    missing = [n for n in names if accepted[n].default is inspect.Parameter.empty and n not in parameters]
+    require(not missing, f"The task {maker.__name__} needs a value for {', '.join(missing)}.")
+    task = maker(**parameters)
+    check_declared(task)
+    return task
+
+
+def _import_module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except (ImportError, ValueError) as error:
+        raise MechstatError(f"Can't import the task's module {name!r}: {error}.") from error
+
+
+def _import_file(path: Path) -> Any:
+    require(path.is_file(), f"The task's file {path} doesn't exist.")
+    # Named after its contents, so that an edited file is read again and two `task.py` don't collide.
+    name = f"mechstat_task_{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

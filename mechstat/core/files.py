@@ -1,0 +1,76 @@
+"""Writing files so that a reader sees the old contents or the new, and nothing in between."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from mechstat.core.errors import MechstatError, require
+
+StrPath = str | os.PathLike[str]
+
+#: Marks what an interrupted write may leave behind.
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or a missing permission into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise MechstatError(f"Can't write {path}: {error.strerror or error}.") from error
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    partial = partial_path(path)
+    try:
+        with writing(path):
+            with partial.open("xb") as file:
+                file.write(contents)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def check_writable(path: StrPath) -> Path:
+    """Find out now, not after the work, whether a file can be written. Creates its folder."""
+    path = Path(path).expanduser()
+    with writing(path):
+        require(not path.is_dir(), f"{path} is a folder. Give the name of a file to write.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=path.parent).close()
+    return path
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        contents = path.read_bytes()
+    except OSError as error:
+        raise MechstatError(f"Can't read {path}: {error.strerror or error}.") from error
+    refuse_lfs_pointer(path, contents)
+    return contents
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    require(
+        not start.startswith(b"version https://git-lfs"),
+        f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.",
+    )
+
+
+def check_format(what: str, version: object, newest: int) -> None:
+    require(type(version) is int and version >= 1, f"{what} has no valid format version: {version!r}.")
+    require(
+        version in range(1, newest + 1),
+        f"{what} has format {version}, and this mechstat reads up to format {newest}. Upgrade mechstat.",
+    )

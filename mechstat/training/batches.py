@@ -1,0 +1,85 @@
+"""What a run trains and validates on. Each batch depends on the seed and its step alone, so runs resume."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import require, unknown
+from mechstat.core.forms import Labelled
+from mechstat.core.outputs import Prediction
+from mechstat.core.streams import stream
+from mechstat.core.task import Task, draw_checked, has, predictors
+from mechstat.training.reading import Plan
+from mechstat.training.recipe import Corruption
+
+
+class Batch(NamedTuple):
+    episodes: Episodes
+    #: The Bayes predictive of the clean episodes. From the corrupted ones it would be a biased target.
+    bayes: Prediction | None
+
+
+def check_batches(plan: Plan) -> None:
+    recipe, task = plan.recipe, plan.task
+    require(
+        recipe.training.targets == "sampled" or has(task, "bayes"),
+        f'Exact targets need a Bayes predictor, which {type(task).__name__} lacks. Use targets = "sampled".',
+    )
+    require(
+        recipe.corruption == Corruption() or isinstance(task.form, Labelled),
+        f"[corruption] applies to a labelled context, and the task's inputs are {task.form}.",
+    )
+    numeric = [name for name, value in vars(task).items() if type(value) in (int, float)]
+    for name in recipe.curriculum:
+        if name not in numeric:
+            raise unknown("numeric task parameter for a curriculum", name, numeric)
+
+
+def task_at(plan: Plan, step: int) -> Task:
+    """The task as the curriculum has it at a step."""
+    changes = {}
+    for name, ramp in plan.recipe.curriculum.items():
+        if step < ramp.steps:
+            final = getattr(plan.task, name)
+            value = ramp.start + (final - ramp.start) * (step / ramp.steps) ** ramp.power
+            changes[name] = int(value) if isinstance(final, int) else value
+    return plan.task.replace(**changes) if changes else plan.task
+
+
+def training_batch(plan: Plan, step: int) -> Batch:
+    training = plan.recipe.training
+    rng = stream(training.seed, "train", step)
+    return _draw(
+        task_at(plan, step), training.batch_size, rng, plan.recipe.corruption, training.targets == "exact"
+    )
+
+
+def validation_batch(plan: Plan, task: Task) -> Batch:
+    """The same episodes for every seed, so that their histories compare."""
+    corruption = Corruption(shuffle=plan.recipe.corruption.shuffle)
+    return _draw(
+        task, plan.recipe.training.eval_episodes, stream(0, "validate"), corruption, has(task, "bayes")
+    )
+
+
+def _draw(task: Task, n: int, rng: np.random.Generator, corruption: Corruption, with_bayes: bool) -> Batch:
+    episodes = draw_checked(task, n, rng)
+    bayes = predictors(task)["bayes"](episodes) if with_bayes else None
+    if isinstance(task.form, Labelled):
+        episodes = corrupt(episodes, task.form, corruption, rng)
+    return Batch(episodes, bayes)
+
+
+def corrupt(episodes: Episodes, form: Labelled, corruption: Corruption, rng: np.random.Generator) -> Episodes:
+    x, y = episodes.inputs["context_x"], episodes.inputs["context_y"]
+    if corruption.shuffle != "none":
+        order = torch.from_numpy(rng.random(y.shape).argsort(1))
+        y = y.gather(1, order)
+        if corruption.shuffle == "examples":
+            x = x.take_along_dim(order[..., None], 1)
+    if corruption.label_noise:
+        offset = (rng.random(y.shape) < corruption.label_noise) * rng.integers(1, form.n_classes, y.shape)
+        y = (y + torch.from_numpy(offset)) % form.n_classes
+    return episodes.replace(context_x=x, context_y=y)

@@ -1,0 +1,57 @@
+"""Muon (Jordan et al., 2024) on per-head weights. `torch.optim.Muon` takes only 2-D ones."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+_MOMENTUM = 0.95
+# The quintic that Jordan et al. tuned to pull all singular values near 1 in five iterations.
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+# The size of a typical Adam update, so that one learning rate serves both optimisers.
+_UPDATE_RMS = 0.2
+
+
+class Muon(torch.optim.Optimizer):
+    """Each group is one matrix: its parameters side by side, with `stream_axis` the axis of size d_model."""
+
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        by_shape = defaultdict(list)
+        for group in self.param_groups:
+            parts = [self._nesterov(weight).movedim(group["stream_axis"], 0) for weight in group["params"]]
+            matrix = torch.cat([part.flatten(1) for part in parts], 1)
+            by_shape[matrix.shape].append((group, matrix))
+        for shape, pairs in by_shape.items():
+            updates = orthogonalise([matrix for _, matrix in pairs]) * (_UPDATE_RMS * max(shape) ** 0.5)
+            for (group, _), update in zip(pairs, updates, strict=True):
+                for weight, part in zip(group["params"], update.chunk(len(group["params"]), 1), strict=True):
+                    view = weight.movedim(group["stream_axis"], 0)
+                    view.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
+                        part.view(view.shape), alpha=group["lr"]
+                    )
+
+    def _nesterov(self, weight: Tensor) -> Tensor:
+        assert weight.grad is not None
+        if not self.state[weight]:
+            self.state[weight]["momentum"] = torch.zeros_like(weight)
+        return weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
+
+
+def orthogonalise(matrices: Sequence[Float[Tensor, "row column"]]) -> Float[Tensor, "matrix row column"]:
+    """Newton-Schulz iteration towards U V^T, for matrices of one shape."""
+    tall = matrices[0].shape[0] > matrices[0].shape[1]
+    x = rearrange(list(matrices), "m r c -> m c r" if tall else "m r c -> m r c")
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    a, b, c = _QUINTIC
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if tall else x).contiguous()

@@ -1,0 +1,87 @@
+"""From a recipe as the user gives it (a file, a bundled name or a dict) to a checked plan for a run."""
+
+import codecs
+import copy
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mechstat.checkpoints import zoo
+from mechstat.checkpoints.stored_tasks import describe_task, named_task
+from mechstat.core.errors import MechstatError, choose, require
+from mechstat.core.files import StrPath, check_format, read_bytes
+from mechstat.core.task import Task, check_declared
+from mechstat.training.recipe import FORMAT, Recipe
+
+RecipeSource = StrPath | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    task: Task
+
+    def describe(self) -> dict[str, Any]:
+        """The recipe with every default filled in, as plain JSON. Two runs are the same if this is."""
+        task = describe_task(self.task)
+        return self.recipe.model_dump(mode="json") | {"task": {"name": task["name"], **task["parameters"]}}
+
+
+def read_plan(
+    source: RecipeSource, overrides: Mapping[str, Any] | None = None, task: Task | None = None
+) -> Plan:
+    """`task`, if given, takes the place of the recipe's own."""
+    if isinstance(source, Mapping):
+        values, what, folder = copy.deepcopy(dict(source)), "The recipe", Path()
+    else:
+        path = _locate(source)
+        values, what, folder = _parse(path), f"The recipe {source}", path.parent
+    check_format(what, values.get("format", FORMAT), FORMAT)
+    if task is not None:
+        check_declared(task)
+        values["task"] = {"name": type(task).__name__}
+    for key, value in (overrides or {}).items():
+        _override(values, key, value)
+    recipe = Recipe.parse(values, what)
+
+    name, parameters = recipe.task.name, recipe.task.model_extra or {}
+    if task is not None:
+        require(name == type(task).__name__, "Give a task or override task.name, not both.")
+        return Plan(recipe, task.replace(**parameters))
+    file, _, class_name = name.rpartition(":")
+    # A file that the recipe names lies beside it. One that an override names is where the user stands.
+    if file.endswith(".py") and "task.name" not in (overrides or {}):
+        name = f"{folder / file}:{class_name}"
+    return Plan(recipe, named_task(name, parameters))
+
+
+def _locate(source: StrPath) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    looks_like_a_path = path.suffix.lower() == ".toml" or len(path.parts) > 1
+    require(not looks_like_a_path, f"There is no recipe file {path}.")
+    return zoo.recipe_path(choose("recipe", str(source), zoo.recipe_names()))
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    contents = read_bytes(path)
+    encoding = "utf-16" if contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return tomllib.loads("\n".join(contents.decode(encoding).replace("\r\n", "\n").split("\r")))
+    except UnicodeDecodeError as error:
+        raise MechstatError(
+            f"The recipe {path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from None
+    except tomllib.TOMLDecodeError as error:
+        raise MechstatError(f"The recipe {path} is not valid TOML: {error}.") from None
+
+
+def _override(values: dict[str, Any], key: str, value: Any) -> None:
+    *tables, leaf = key.split(".")
+    for table in tables:
+        values = values.setdefault(table, {})
+        require(isinstance(values, dict), f"Can't set {key}: {table} is a value, not a table.")
+    values[leaf] = copy.deepcopy(value)

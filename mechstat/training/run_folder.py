@@ -1,0 +1,105 @@
+"""A run's folder: which run it belongs to, who is writing to it, and how far it got."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors.torch
+from torch import Tensor
+
+from mechstat.checkpoints.folder import DESCRIPTION
+from mechstat.core.errors import MechstatError, require
+from mechstat.core.files import PARTIAL_SUFFIX, check_format, read_bytes, write_atomically, writing
+from mechstat.training.recipe import FORMAT, Recipe
+
+RECIPE, RESUME, LOCK = "recipe.json", "resume.safetensors", ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: Path, recipe: Mapping[str, Any]) -> None:
+        self.path, self.recipe = path, recipe
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / DESCRIPTION).exists()
+
+    def check(self) -> None:
+        """Refuse a folder that holds anything but this same run. Touches nothing."""
+        if not self.path.exists():
+            return
+        require(self.path.is_dir(), f"{self.path} is a file. A run needs a folder.")
+        if not (self.path / RECIPE).exists():
+            others = [p.name for p in self.path.iterdir() if p.name != LOCK and p.suffix != PARTIAL_SUFFIX]
+            require(not others, f"{self.path} holds other files. Choose a new or empty folder.")
+            return
+        try:
+            stored = json.loads(read_bytes(self.path / RECIPE))
+            check_format(f"The run in {self.path}", stored["format"], FORMAT)
+        except (ValueError, KeyError, TypeError) as error:
+            raise MechstatError(
+                f"{self.path / RECIPE} is damaged, or is not mechstat's: {error!r}."
+            ) from error
+        # Parsing fills in any key that was added since the run began.
+        theirs = _flatten(Recipe.parse(stored, str(self.path / RECIPE)).model_dump(mode="json"))
+        ours = _flatten(self.recipe)
+        differences = [
+            f"{key} is {theirs.get(key)!r} there and {ours.get(key)!r} here"
+            for key in sorted(theirs.keys() | ours.keys())
+            if theirs.get(key) != ours.get(key)
+        ]
+        require(
+            not differences,
+            f"{self.path} holds a different run: {'; '.join(differences[:4])}. Choose another folder.",
+        )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other processes. The system releases the lock if this one is killed."""
+        self.check()
+        lock = filelock.FileLock(self.path / LOCK)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=0)
+            except filelock.Timeout:
+                raise MechstatError(
+                    f"Another process is training in {self.path}. Wait for it, or stop it."
+                ) from None
+        try:
+            self.check()  # again: another run may have begun and ended before we held the lock
+            for leftover in list(self.path.rglob(f".*{PARTIAL_SUFFIX}")):
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+            if not (self.path / RECIPE).exists():
+                write_atomically(self.path / RECIPE, (json.dumps(self.recipe, indent=1) + "\n").encode())
+            yield
+        finally:
+            lock.release()
+
+    def save_state(self, tensors: Mapping[str, Tensor], progress: Mapping[str, Any]) -> None:
+        on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        metadata = {"progress": json.dumps({"format": FORMAT, **progress})}
+        write_atomically(self.path / RESUME, safetensors.torch.save(on_cpu, metadata))
+
+    def load_state(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+        if not (self.path / RESUME).exists():
+            return None
+        try:
+            with safetensors.safe_open(self.path / RESUME, "pt") as file:
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                return tensors, json.loads(file.metadata()["progress"])
+        except safetensors.SafetensorError as error:
+            raise MechstatError(f"{self.path / RESUME} is damaged. Delete it to restart the run.") from error
+
+    def drop_state(self) -> None:
+        (self.path / RESUME).unlink(missing_ok=True)
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat

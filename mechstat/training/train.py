@@ -1,0 +1,112 @@
+"""mechstat.train: run a recipe into a folder, or carry on where it stopped."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mechstat.checkpoints.folder import read_checkpoint, save, snapshot_path, snapshots, write_checkpoint
+from mechstat.core.errors import MechstatError
+from mechstat.core.files import StrPath
+from mechstat.core.progress import progress_bar
+from mechstat.core.task import Task
+from mechstat.nn.devices import pick_device
+from mechstat.nn.model import Model
+from mechstat.training.reading import Plan, RecipeSource, read_plan
+from mechstat.training.run_folder import RunFolder
+from mechstat.training.trainer import Diverged, Row, Trainer, flushing_denormals
+
+
+def train(
+    recipe: RecipeSource,
+    out: StrPath,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    task: Task | None = None,
+    device: str | None = None,
+    progress: bool = True,
+) -> Model:
+    """Train a model and return it. The same call resumes an interrupted run, or loads a finished one.
+
+    Args:
+        recipe: A TOML file, the name of a bundled recipe, or a dict of the same tables.
+        out: The run's folder. One that holds a different run is refused.
+        overrides: Values by dotted key, as in `{"training.steps": 200}`.
+        task: Takes the place of the recipe's `[task]`.
+        device: CUDA by default, when present.
+        progress: Whether to show a progress bar.
+    """
+    return run_plan(read_plan(recipe, overrides, task), Path(out).expanduser(), device, progress)
+
+
+def run_plan(plan: Plan, out: Path, device: str | None, progress: bool) -> Model:
+    trainer = Trainer(plan, pick_device(device))
+    folder = RunFolder(out, plan.describe())
+    with folder.claimed():
+        if not folder.finished:
+            if state := folder.load_state():
+                trainer.load_state(*state)
+            with flushing_denormals(), torch.enable_grad():
+                _loop(trainer, folder, progress)
+            _finish(trainer, folder)
+        folder.drop_state()
+    model = read_checkpoint(out)
+    model.task = plan.task
+    model.meta |= {"name": out.absolute().name, "source": str(out)}
+    return model.to(trainer.device)
+
+
+def _loop(trainer: Trainer, folder: RunFolder, progress: bool) -> None:
+    training = trainer.plan.recipe.training
+    began = time.monotonic() - (trainer.history[-1]["seconds"] if trainer.history else 0)
+    with progress_bar(progress) as bar:
+        line = bar.add_task("training", total=training.steps, completed=trainer.step)
+        try:
+            while trainer.step < training.steps:
+                trainer.train_step()
+                bar.advance(line)
+                if trainer.step % training.eval_every == 0 or trainer.step == training.steps:
+                    bar.update(line, description=_status(trainer.evaluate(time.monotonic() - began)))
+                    _snapshot(trainer, folder)
+        except Diverged as error:
+            survivors = snapshots(folder.path)
+            kept = f" The last good snapshot is {survivors[-1]}." if survivors else ""
+            raise MechstatError(f"{error}{kept} Lower training.lr, and train into another folder.") from None
+
+
+def _status(row: Row) -> str:
+    floor = f" (Bayes {row['bayes_loss']:.4f})" if "bayes_loss" in row else ""
+    return f"loss {row['loss']:.4f}{floor}"
+
+
+def _snapshot(trainer: Trainer, folder: RunFolder) -> None:
+    path = snapshot_path(folder.path, trainer.step)
+    if not path.exists():  # it does if the run was killed between these two writes
+        save(_described(trainer, trainer.step), path)
+    folder.save_state(*trainer.state())
+
+
+def _finish(trainer: Trainer, folder: RunFolder) -> None:
+    step = trainer.step
+    if trainer.best:
+        step = int(trainer.best_row()["step"])
+        trainer.model.load_state_dict(trainer.best)
+    write_checkpoint(_described(trainer, step), folder.path)
+
+
+def _described(trainer: Trainer, step: int) -> Model:
+    training = trainer.plan.recipe.training
+    trainer.model.meta = {
+        "seed": training.seed,
+        "step": step,
+        "episodes": step * training.batch_size,
+        "targets": training.targets,
+        "device": trainer.device.type,
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+        "recipe": trainer.plan.describe(),
+        "history": trainer.history,
+    }
+    return trainer.model

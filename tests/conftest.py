@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of other people's checkpoints and their expected values."""
+    folder = os.environ.get("MECHSTAT_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("MECHSTAT_REFERENCE_DATA doesn't name the folder of reference data")
+    return Path(folder)
