@@ -31,18 +31,19 @@ def posterior_predictive(
     The mean is ridge regression with the penalty `noise_variance`. This is Potter's filter, which updates
     a square root of the weights' covariance: the covariance itself would lose the jitter to rounding.
     """
-    root = torch.diag_embed(active.to(x)).repeat(len(x), 1, 1, 1)
-    w = x.new_zeros(len(x), *active.shape)
+    # Each episode and hypothesis is one batch entry, and its vectors are rows.
+    root = torch.diag_embed(active.to(x)).repeat(len(x), 1, 1)
+    w = torch.zeros_like(root[:, :1])
+    xs, ys = (data.repeat_interleave(len(active), 0).split(1, 1) for data in (x, y[..., None]))
     means, variances = [], []
-    for x_t, y_t in zip(x[:, :, None].unbind(1), y[:, :, None, None].unbind(1), strict=True):
-        spread = (x_t[..., None] * root).sum(-2)
-        mean = (x_t * w).sum(-1, keepdim=True)
-        variance = spread.square().sum(-1, keepdim=True) + noise_variance
-        gain = (root * spread[..., None, :]).sum(-1) / variance
-        w += gain * (y_t - mean)
-        root -= (gain / (1 + (noise_variance / variance).sqrt()))[..., None] * spread[..., None, :]
-        means.append(mean[..., 0])
-        variances.append(variance[..., 0])
+    for x_t, y_t in zip(xs, ys, strict=True):
+        spread, mean = x_t.bmm(root), x_t.bmm(w.mT)
+        variance = spread.bmm(spread.mT) + noise_variance
+        gain = spread.bmm(root.mT) / variance
+        w.addcmul_(gain, y_t - mean)
+        root.addcmul_(gain.mT, spread / (1 + (noise_variance / variance).sqrt()), value=-1)
+        means.append(mean.view(len(x), -1))
+        variances.append(variance.view(len(x), -1))
     return torch.stack(means, 1), torch.stack(variances, 1)
 
 

@@ -75,7 +75,7 @@ class Markov(Task):
 
     def bayes(self, episodes: Episodes) -> Prediction:
         mixture = self.mixture(episodes)
-        return (log_posterior(mixture)[..., None] + mixture.predictions).logsumexp(2)
+        return (log_posterior(mixture)[..., None] + mixture.predictions).exp().sum(2).log()
 
     def mixture(self, episodes: Episodes) -> Mixture:
         tokens = _tokens(episodes)
@@ -183,15 +183,20 @@ def _walk(
 ) -> Int[Tensor, "episode position"]:
     """Turn uniform noise into tokens by inverting each row's distribution function."""
     n, n_rows, vocab = tables.shape
-    # NumPy's small operations cost a fraction of torch's, and this loop runs at every training step.
-    order, table, uniform = orders.numpy(), tables.numpy(), noise.numpy()
-    tokens = (uniform * vocab).astype(np.int64)
-    episode, row, warm_up = np.arange(n), np.zeros(n, np.int64), order.max()
-    for t in range(tokens.shape[1]):
-        token = (table[episode, row, :-1].cumsum(1) <= uniform[:, t, None]).sum(1)
-        tokens[:, t] = token if t >= warm_up else np.where(t < order, tokens[:, t], token)
-        row = (row * vocab + tokens[:, t]) % n_rows
-    return torch.from_numpy(tokens)
+    # This loop runs at every training step, so it is in NumPy, with one search for all episodes: the i-th
+    # row's distribution function is laid over [i, i + 1]. The clamp stops rounding from reaching the next.
+    edges = tables.reshape(-1, vocab).cumsum(-1).add_(torch.arange(n * n_rows)[:, None]).flatten().numpy()
+    points = (noise.clamp(max=1 - 1e-7).T + torch.arange(n) * n_rows).numpy()
+    order, uniform_tokens = orders.numpy(), (noise.T * vocab).long().numpy()
+    row, warm_up, cells = np.zeros(n, np.int64), int(order.max()), []
+    for t, point in enumerate(points):
+        cell = edges.searchsorted(point + row, "right")
+        if t < warm_up:
+            cell = np.where(t < order, row * vocab + uniform_tokens[t], cell)
+        cells.append(cell)
+        # A cell's last digits are the old context followed by the new token.
+        row = cell % n_rows
+    return torch.from_numpy(np.stack(cells, 1) % vocab)
 
 
 def _recover_noise(episodes: Episodes, rng: np.random.Generator) -> Float[Tensor, "episode position"]:
