@@ -54,7 +54,11 @@ def write_checkpoint(model: Model, folder: Path) -> None:
         "output": _tagged(model.output, OUTPUTS),
         "task": model.meta.get("task") if model.task is None else describe_task(model.task),
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
-        "meta": {key: value for key, value in model.meta.items() if key not in ("name", "source", "task")},
+        "meta": {
+            key: value
+            for key, value in model.meta.items()
+            if key not in ("name", "source", "bundled", "task")
+        },
     }
     write_atomically(folder / WEIGHTS, weights)
     write_atomically(folder / DESCRIPTION, (json.dumps(description, indent=1) + "\n").encode())

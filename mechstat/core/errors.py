@@ -9,6 +9,10 @@ class MechstatError(Exception):
     """Bad input. The message names the cause and the way out."""
 
 
+class Unavailable(MechstatError):
+    """The task or the model lacks something that an analysis needs. The report skips that analysis."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise MechstatError(message)

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.core.episodes import Episodes, concatenate
-from mechstat.core.errors import MechstatError, require, unknown, whole_number
+from mechstat.core.errors import MechstatError, Unavailable, require, unknown, whole_number
 from mechstat.core.forms import Form
 from mechstat.core.outputs import Output, Prediction
 from mechstat.core.streams import stream
@@ -21,6 +21,7 @@ from mechstat.core.streams import stream
 Predictor = Callable[[Episodes], Prediction]
 Statistic = Callable[[Episodes], Tensor]
 Counterfactual = Callable[[Episodes, np.random.Generator], Episodes]
+Interchange = Callable[[Episodes, Episodes], Prediction]
 
 # Episodes are drawn in blocks with a stream each, so that an analysis can walk through a sample of any
 # size in constant memory and still see exactly what `task.sample` returns. Changing this changes every sample.
@@ -86,17 +87,17 @@ class Task:
 
     def oracle(self, episodes: Episodes) -> Prediction:
         """The best prediction given the episode's latents."""
-        raise MechstatError(f"{type(self).__name__} has no oracle. Give it a method oracle(self, episodes).")
+        raise Unavailable(f"{type(self).__name__} has no oracle. Give it a method oracle(self, episodes).")
 
     def bayes(self, episodes: Episodes) -> Prediction:
         """The exact posterior predictive given only what the model sees."""
-        raise MechstatError(
+        raise Unavailable(
             f"{type(self).__name__} has no Bayes predictor. Give it a method bayes(self, episodes)."
         )
 
     def mixture(self, episodes: Episodes) -> Mixture:
         """The hypotheses that `bayes` averages over, where they differ in complexity."""
-        raise MechstatError(
+        raise Unavailable(
             f"{type(self).__name__} doesn't mix hypotheses of different complexity. "
             "If it does, give it a method mixture(self, episodes)."
         )
@@ -111,6 +112,10 @@ class Task:
 
     def counterfactuals(self) -> Mapping[str, Counterfactual]:
         """Ways to change one thing about each episode, for patching."""
+        return {}
+
+    def interchanges(self) -> Mapping[str, Interchange]:
+        """Per variable of the exact algorithm, its answer on `base` with that variable from `source`."""
         return {}
 
     def sample(self, n: int, seed: int = 0, **fixed: Any) -> Episodes:
@@ -175,8 +180,10 @@ def check_episodes(task: Task, episodes: Episodes) -> None:
     task.output.check(episodes.targets)
 
 
-def sample_blocks(task: Task, n: int, seed: int, **fixed: Any) -> Iterator[Episodes]:
-    """The episodes of `task.sample(n, seed)`, a block at a time."""
+def sample_blocks(
+    task: Task, n: int, seed: int, purpose: str = "sample", /, **fixed: Any
+) -> Iterator[Episodes]:
+    """The episodes of `task.sample(n, seed)`, a block at a time. Another purpose gives other episodes."""
     check_declared(task)
     n = whole_number("The number of episodes", n, 1)
     pinnable = list(inspect.signature(task.draw).parameters.values())[2:]
@@ -184,7 +191,7 @@ def sample_blocks(task: Task, n: int, seed: int, **fixed: Any) -> Iterator[Episo
         if not any(p.name == name or p.kind is p.VAR_KEYWORD for p in pinnable):
             raise unknown(f"latent to pin in {type(task).__name__}", name, [p.name for p in pinnable])
     for index, start in enumerate(range(0, n, BLOCK_SIZE)):
-        yield draw_checked(task, min(BLOCK_SIZE, n - start), stream(seed, "sample", index), **fixed)
+        yield draw_checked(task, min(BLOCK_SIZE, n - start), stream(seed, purpose, index), **fixed)
 
 
 def draw_checked(task: Task, n: int, rng: np.random.Generator, **fixed: Any) -> Episodes:
@@ -208,17 +215,17 @@ def predictors(task: Task) -> dict[str, Predictor]:
             f"The estimator name {name!r} is reserved. Rename it in {type(task).__name__}.estimators().",
         )
         found[name] = estimator
-    return {name: _shape_checked(task, name, function) for name, function in found.items()}
+    return {name: shape_checked(task, name, function) for name, function in found.items()}
 
 
-def _shape_checked(task: Task, name: str, function: Predictor) -> Predictor:
-    def predict(episodes: Episodes) -> Prediction:
-        prediction = torch.as_tensor(function(episodes), dtype=torch.float64)
+def shape_checked(task: Task, name: str, function: Callable[..., Any]) -> Callable[..., Prediction]:
+    def predict(episodes: Episodes, *more: Episodes) -> Prediction:
+        prediction = torch.as_tensor(function(episodes, *more), dtype=torch.float64).detach().cpu()
         expected = (*episodes.targets.shape, task.output.width)
         if prediction.shape != expected:
             # Left alone, a wrong shape would broadcast into a wrong number.
             raise MechstatError(
-                f"{type(task).__name__}'s {name} returned shape {list(prediction.shape)}. "
+                f"On {type(task).__name__}, {name} returned shape {list(prediction.shape)}. "
                 f"A prediction is [episode, query, out], here {list(expected)}."
             )
         return prediction

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mechstat.core.errors import MechstatError, require
+from mechstat.core.errors import MechstatError, Unavailable, require
 from mechstat.core.forms import Form, Labelled, Pairs, Tokens, Vectors
 from mechstat.nn.config import Architecture
 
@@ -84,9 +84,16 @@ class Embed(nn.Module, ABC, Generic[F_]):
     @abstractmethod
     def encode(self, form: F_, inputs: Mapping[str, Tensor]) -> Int[Tensor, "episode position"] | Prompt: ...
 
+    @abstractmethod
+    def table(self) -> Float[Tensor, "feature d_model"]:
+        """The direction in which each token or input feature is embedded."""
+
+    @abstractmethod
+    def feature_names(self) -> list[str]: ...
+
     def label_directions(self) -> Float[Tensor, "out d_model"]:
         """For each output, the direction by which the embedding tells of it in the context."""
-        raise MechstatError("This model's inputs hold no labels, so there is no label direction to follow.")
+        raise Unavailable("This model's inputs hold no labels, so there is no label direction to follow.")
 
 
 class TokenEmbed(Embed[Tokens]):
@@ -105,6 +112,12 @@ class TokenEmbed(Embed[Tokens]):
     def forward(self, tokens: Int[Tensor, "episode position"]) -> Float[Tensor, "episode position d_model"]:
         return F.embedding(tokens, self.W_E)
 
+    def table(self) -> Float[Tensor, "feature d_model"]:
+        return self.W_E
+
+    def feature_names(self) -> list[str]:
+        return [f"token {token}" for token in range(self.form.vocab)]
+
     def label_directions(self) -> Float[Tensor, "out d_model"]:
         return self.W_E
 
@@ -121,6 +134,13 @@ class LinearEmbed(Embed[F_]):
 
     def table(self) -> Float[Tensor, "feature d_model"]:
         return torch.vstack([self.get_parameter(name) for name in self.n_rows])
+
+    def feature_names(self) -> list[str]:
+        return [
+            f"{name[2:]} bias" if name.startswith("b_") else f"{name[2:]}[{row}]" if rows > 1 else name[2:]
+            for name, rows in self.n_rows.items()
+            for row in range(rows)
+        ]
 
     def forward(self, prompt: Prompt) -> Float[Tensor, "episode position d_model"]:
         return prompt.features @ self.table()

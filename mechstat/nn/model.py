@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import MechstatError, require
+from mechstat.core.errors import MechstatError, Unavailable, require
 from mechstat.core.forms import Form, Tokens
 from mechstat.core.limits import MAX_PARAMETERS
 from mechstat.core.outputs import Output, Prediction
@@ -19,6 +19,7 @@ from mechstat.core.task import Task, check_declared
 from mechstat.nn import lean
 from mechstat.nn.block import Block
 from mechstat.nn.config import Architecture, Initialisation
+from mechstat.nn.decomposition import decompose
 from mechstat.nn.embeddings import Layout, LinearEmbed, Prompt, make_embed
 from mechstat.nn.initialise import initialise
 from mechstat.nn.layers import PosEmbed, Stream, Unembed, make_norm
@@ -151,8 +152,23 @@ class Model(LensCompatible, Subject):
 
     def label_circuit(self) -> tuple[Float[Tensor, "out d_model"], Float[Tensor, "out d_model"]]:
         labels, readouts = self.embed.label_directions().detach(), self.output.centre(self.W_U.detach()).T
-        require(labels.shape == readouts.shape, "This model's outputs are not its input labels or tokens.")
+        if labels.shape != readouts.shape:
+            raise Unavailable(
+                "This model's outputs are not its input labels or tokens, so no label is copied."
+            )
         return labels, readouts
+
+    def input_directions(self) -> tuple[list[str], Float[Tensor, "feature d_model"]]:
+        return self.embed.feature_names(), self.embed.table().detach()
+
+    def contributions(self, episodes: Episodes) -> dict[str, Prediction]:
+        return decompose(self, episodes)
+
+    def untrained(self) -> "Model":
+        twin = Model(self.architecture, self.embed.form, self.output, self.task)
+        settings = Initialisation.parse(self.meta.get("recipe", {}).get("init", {}), "The stored recipe")
+        initialise(twin, settings, self.meta.get("seed") or 0)
+        return twin.to(self.W_U)
 
     def check_fits(self, task: Task) -> None:
         check_declared(task)

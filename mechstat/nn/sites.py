@@ -18,7 +18,6 @@ KINDS = {
     "q": _Kind("attn.hook_q", head_axis=2),
     "k": _Kind("attn.hook_k", head_axis=2),
     "v": _Kind("attn.hook_v", head_axis=2),
-    "attn_scores": _Kind("attn.hook_attn_scores", position_axis=2, head_axis=1),
     "pattern": _Kind("attn.hook_pattern", position_axis=2, head_axis=1),
     "z": _Kind("attn.hook_z", head_axis=2),
     "attn_out": _Kind("hook_attn_out"),
@@ -41,7 +40,7 @@ class Site:
 
     @property
     def position_axis(self) -> int:
-        """For patterns and scores, the axis of the position that attends."""
+        """For patterns, the axis of the position that attends."""
         return KINDS[self.kind].position_axis
 
     @property

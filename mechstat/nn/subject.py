@@ -55,7 +55,23 @@ class Subject(ABC):
         """For each output, the direction in which its label is embedded and that in which it is read."""
 
     @abstractmethod
+    def input_directions(self) -> tuple[list[str], Float[Tensor, "feature d_model"]]:
+        """The name of each token or input feature, and the direction in which it is embedded."""
+
+    @abstractmethod
+    def contributions(self, episodes: Episodes) -> dict[str, Prediction]:
+        """The prediction as a sum over "embedding", each head ("L0H1"), each MLP ("L0 MLP") and "biases"."""
+
+    def untrained(self) -> "Subject | None":
+        """The same architecture with fresh weights, if we can build it."""
+        return None
+
+    @abstractmethod
     def hook_point(self, site: Site) -> nn.Module: ...
+
+    @abstractmethod
+    def has_hooks(self) -> bool:
+        """Whether the user has hooks attached."""
 
     def predict(self, episodes: Episodes) -> Prediction:
         """`[episode, query, out]`: the logit of class 1, the logits, or the mean."""
@@ -66,9 +82,6 @@ class Subject(ABC):
         with torch.no_grad():
             chunks = [self.run(episodes[start : start + size]) for start in range(0, len(episodes), size)]
         return torch.cat(chunks).to(episodes.targets.device)
-
-    @abstractmethod
-    def has_hooks(self) -> bool: ...
 
     def chunk_size(self, episodes: Episodes) -> int:
         """How many such episodes to run at once."""

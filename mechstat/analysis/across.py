@@ -1,0 +1,116 @@
+"""One analysis over several seeds and training snapshots, on the same episodes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mechstat.checkpoints import zoo
+from mechstat.checkpoints.folder import snapshots as snapshot_paths
+from mechstat.checkpoints.loading import load
+from mechstat.core.errors import require
+from mechstat.core.files import StrPath
+from mechstat.core.task import Task
+from mechstat.nn.subject import Subject
+from mechstat.results.chart import MEAN_OVER_SEEDS
+from mechstat.results.intervals import t_quantile
+from mechstat.results.result import MEASURE_COLUMNS, Result
+
+Run = Subject | StrPath
+
+
+def across(
+    analysis: Callable[..., Result],
+    runs: Run | Sequence[Run] | Mapping[Any, Run],
+    task: Task,
+    *args: Any,
+    snapshots: bool = False,
+    **kwargs: Any,
+) -> Result:
+    """Call `analysis(model, task, *args, **kwargs)` on each run, and return one table with a `seed` column.
+
+    Each seed keeps its own rows, with intervals over episodes. With several seeds, rows whose `seed` is "mean"
+    hold their mean, with Student's t interval over seeds.
+
+    Args:
+        runs: A bundled name (all its seeds), models or folders that differ only in seed, or a dict of them
+            under labels of your own.
+        snapshots: Analyse every snapshot of each run's folder, adding the columns `step` and `episodes_seen`.
+    """
+    results, tables = [], []
+    for label, model in _labelled(runs).items():
+        for place, snapshot in _over_training(model) if snapshots else [({}, model)]:
+            results.append(analysis(snapshot, task, *args, **kwargs))
+            table = results[-1].table
+            tables.append(table.iloc[:, :-4].assign(**place, seed=label).join(table[MEASURE_COLUMNS]))
+    table = pd.concat(tables, ignore_index=True)
+    seeds = list(table["seed"].unique())
+    if len(seeds) > 1:
+        table = pd.concat([table, _mean_over_seeds(table)], ignore_index=True)
+
+    first = results[0]
+    shared = {
+        key: value for key, value in first.meta.items() if all(r.meta.get(key) == value for r in results)
+    }
+    names = (
+        ", ".join(dict.fromkeys(str(result.meta["model"]) for result in results if not snapshots))
+        or "snapshots"
+    )
+    meta = shared | {"model": shared.get("model", names), "seeds": seeds, "notes": shared.get("notes", [])}
+    return Result(table, meta, {name: chart for name, chart in first.views.items() if not chart.source})
+
+
+def _labelled(runs: Run | Sequence[Run] | Mapping[Any, Run]) -> dict[str, Subject]:
+    if isinstance(runs, str) and runs in zoo.names():
+        runs = [load(runs, seed=seed) for seed in zoo.seeds(runs) or [0]]
+    if isinstance(runs, Mapping):
+        models = {str(label): _opened(run) for label, run in runs.items()}
+        require(
+            MEAN_OVER_SEEDS not in models, f"The label {MEAN_OVER_SEEDS!r} is kept for the mean over seeds."
+        )
+    else:
+        opened = [_opened(run) for run in ([runs] if isinstance(runs, Subject | str | Path) else runs)]  # type: ignore[union-attr]
+        models = {str(model.meta.get("seed", index)): model for index, model in enumerate(opened)}
+        require(
+            len(models) == len(opened), "Two runs have the same seed. To label them yourself, pass a dict."
+        )
+        require(
+            all(_unseeded(model) == _unseeded(opened[0]) for model in opened),
+            "These runs differ in more than their seed. To average them all the same, pass a dict.",
+        )
+    require(models, "There are no runs to analyse.")
+    return models
+
+
+def _opened(run: Run) -> Subject:
+    return run if isinstance(run, Subject) else load(run)
+
+
+def _unseeded(model: Subject) -> dict[str, Any]:
+    recipe = model.meta.get("recipe", {})
+    return recipe | {"training": recipe.get("training", {}) | {"seed": None}}
+
+
+def _over_training(model: Subject) -> Iterator[tuple[dict[str, int], Subject]]:
+    paths = snapshot_paths(Path(model.meta["source"])) if "source" in model.meta else []
+    require(
+        paths,
+        f"{model.meta.get('name', 'This model')} has no snapshots. Pass the folder that training wrote.",
+    )
+    for path in paths:
+        snapshot = load(path).to(model.cfg.device)
+        yield {"step": snapshot.meta["step"], "episodes_seen": snapshot.meta["episodes"]}, snapshot
+
+
+def _mean_over_seeds(table: pd.DataFrame) -> pd.DataFrame:
+    keys = [name for name in table if name not in ("seed", "value", "low", "high")]
+    rows = table.groupby(keys, sort=False, dropna=False)["value"]
+    # A seed's NaN makes the mean NaN: dropping it quietly would change what the mean is of.
+    summary = rows.agg(
+        value=lambda v: v.mean(skipna=False), spread=lambda v: v.std(skipna=False), n="size"
+    ).reset_index()
+    reach = summary["n"].map(t_quantile) * summary["spread"] / np.sqrt(summary["n"])
+    means = summary.assign(seed=MEAN_OVER_SEEDS, low=summary["value"] - reach, high=summary["value"] + reach)
+    return means[list(table.columns)]

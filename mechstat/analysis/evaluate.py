@@ -1,0 +1,55 @@
+"""How well does the model do, beside the best that is possible?"""
+
+from mechstat.analysis.study import By, Queries, Study
+from mechstat.analysis.tally import Tally
+from mechstat.core.episodes import Episodes
+from mechstat.core.task import Predictor, Task, predictors
+from mechstat.nn.subject import Subject
+from mechstat.results.chart import Chart
+from mechstat.results.result import Result
+
+
+def evaluate(
+    model: Subject | Predictor,
+    task: Task,
+    *,
+    n: int | None = None,
+    seed: int = 0,
+    episodes: Episodes | None = None,
+    queries: Queries = None,
+    by: By = None,
+) -> Result:
+    """The `loss` and `accuracy` of the model, the oracle, Bayes and each estimator, on the same episodes.
+
+    Where the task has a Bayes predictor, each of the others also gets `loss_over_bayes` and
+    `accuracy_over_bayes`, with paired intervals that are far narrower than the two separate ones.
+    """
+    study = Study("evaluate", model, task, n, seed, episodes, queries, by, default_n=4096)
+    rivals, tally = predictors(task), Tally(study)
+    for chunk in study.chunks():
+        targets = study.select(chunk.episodes.targets)
+        predictions = {"model": study.predict(chunk.episodes)}
+        predictions |= {name: study.select(predict(chunk.episodes)) for name, predict in rivals.items()}
+        scores = {name: task.output.metrics(prediction, targets) for name, prediction in predictions.items()}
+        for name, metrics in scores.items():
+            at = {"predictor": name}
+            for metric, values in metrics.items():
+                tally.mean(chunk, at, metric, values)
+            if "bayes" in scores and name != "bayes":
+                for metric, values in metrics.items():
+                    tally.mean(chunk, at, f"{metric}_over_bayes", values - scores["bayes"][metric])
+            tally.count(chunk, at, "left_out", predictions[name].isnan().any(-1))
+
+    titles = {"loss": f"loss ({task.output.unit})", "accuracy": "accuracy", "cost": "cost per decision"}
+    views = {
+        metric: Chart(
+            kind="dots",
+            title=f"{metric.capitalize()} by predictor",
+            caption="Bayes is the best that the inputs allow. The oracle also knows the hidden parameters.",
+            metrics=(metric,),
+            value_title=titles[metric],
+            axes=("predictor",),
+        )
+        for metric in scores["model"]
+    }
+    return study.result(tally.table(), views)

@@ -1,0 +1,58 @@
+"""mechstat.load: a bundled name, one of our folders, or someone else's file."""
+
+from pathlib import Path
+from typing import Any
+
+from mechstat.checkpoints import zoo
+from mechstat.checkpoints.folder import DESCRIPTION, WEIGHTS, read_checkpoint
+from mechstat.checkpoints.foreign import read_foreign
+from mechstat.core.errors import MechstatError, choose, require
+from mechstat.core.files import StrPath
+from mechstat.core.task import Task
+from mechstat.nn.devices import pick_device
+from mechstat.nn.model import Model
+
+
+def load(
+    source: StrPath,
+    *,
+    seed: int | None = None,
+    task: Task | None = None,
+    config: Any = None,
+    device: str = "cpu",
+) -> Model:
+    """Open a model. No code in the file, or named by it, is ever run.
+
+    Args:
+        source: A bundled name, a checkpoint folder, or a .pt or .safetensors file: a checkpoint of Chaudhry
+            and Gadkari's, or a HookedTransformer's state dict. A bundled name wins over a folder of that
+            name, which "./name" opens.
+        seed: Which of a bundled model's seeds.
+        task: Becomes `model.task`, once checked to fit. For files that don't name a built-in task.
+        config: For a bare HookedTransformer state dict, its config or a dict of the fields.
+    """
+    require(
+        isinstance(source, str | Path) or hasattr(source, "__fspath__"),
+        f"Expected a name or a path, not {source!r}.",
+    )
+    target, path = pick_device(device), Path(source).expanduser()
+    plain_name = isinstance(source, str) and source == path.name and not path.suffix
+    if plain_name and (source in zoo.names() or not path.exists()):
+        name = choose("bundled model (and no such file exists)", source, zoo.names())
+        path, origin = zoo.checkpoint_path(name, seed), {"name": name, "bundled": True}
+    else:
+        if not path.exists():
+            raise MechstatError(
+                f"There is no file or folder {path}. `mechstat list` shows the bundled models."
+            )
+        require(seed is None, f"seed= picks among a bundled model's seeds, and {path} is one checkpoint.")
+        if path.name in (DESCRIPTION, WEIGHTS) and (path.parent / DESCRIPTION).exists():
+            path = path.parent
+        origin = {"name": path.resolve().name, "source": str(path)}
+    require(config is None or path.is_file(), f"{source} stores its own config. Leave out config=.")
+    model = read_checkpoint(path) if path.is_dir() else read_foreign(path, config)
+    model.meta |= origin
+    if task is not None:
+        model.check_fits(task)
+        model.task = task
+    return model.to(target)

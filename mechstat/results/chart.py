@@ -1,0 +1,35 @@
+"""A figure as data: which columns of which table go where. It is stored with its result."""
+
+from typing import Literal
+
+from mechstat.core.settings import Settings
+
+#: Columns along which a result is drawn as curves, whatever its own chart would be.
+PROGRESSIONS = ("query", "episodes_seen")
+#: The value in the `seed` column of the rows that average over seeds.
+MEAN_OVER_SEEDS = "mean"
+
+
+class Chart(Settings):
+    """Coordinates that a chart doesn't place split it into panels."""
+
+    kind: Literal["dots", "lines", "heatmap", "scatter", "simplex"]
+    title: str
+    #: One line on how to read it.
+    caption: str = ""
+    #: The name of a table in `Result.data`, or "" for `Result.table`.
+    source: str = ""
+    #: The metrics to draw. Several make a series each.
+    metrics: tuple[str, ...] = ()
+    #: The value axis or colour bar, with its unit.
+    value_title: str = ""
+    #: Dots: the columns that name a row. Lines: x. Heatmap: x, y. Scatter: x, y. Simplex: its three corners.
+    axes: tuple[str, ...] = ()
+    axis_titles: tuple[str, ...] = ()
+    #: The column that makes a series or, in a scatter, a panel.
+    series: str = ""
+    #: A value, or a range of values, to mark for comparison.
+    baseline: tuple[float, float] | None = None
+    #: Mark the line on which the value equals x.
+    diagonal: bool = False
+    log: bool = False

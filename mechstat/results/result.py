@@ -1,0 +1,127 @@
+"""What every analysis returns."""
+
+import html
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from mechstat.core.errors import MechstatError, choose, require
+from mechstat.core.files import StrPath, check_format, check_writable, read_bytes, write_atomically
+from mechstat.results import plots, storage
+from mechstat.results.chart import Chart
+from mechstat.results.text import to_csv
+
+FORMAT = 1
+MEASURE_COLUMNS = ["metric", "value", "low", "high"]
+_IMAGE_TYPES = (".pdf", ".svg", ".png")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    #: Coordinate columns, then `metric`, `value`, and `low` and `high` for a 95% interval.
+    table: pd.DataFrame
+    #: How the result was made. `meta["notes"]` holds what a reader should know, in sentences.
+    meta: dict[str, Any]
+    #: The figures that `plot` can draw, by name. The first is the default.
+    views: Mapping[str, Chart] = field(default_factory=dict)
+    #: Further tables, such as the points of a scatter.
+    data: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+
+    def value(self, metric: str, **coordinates: Any) -> float:
+        """One number, as in `result.value("accuracy", predictor="model")`."""
+        rows = self.table[self.table["metric"] == choose("metric", metric, self.table["metric"].unique())]
+        for name, wanted in coordinates.items():
+            rows = rows[rows[choose("coordinate", name, self.table.columns[:-4])] == wanted]
+        varying = [name for name in self.table.columns[:-4] if rows[name].nunique() > 1]
+        require(len(rows), f"No row has {metric} at {coordinates}. See .table for those there are.")
+        require(len(rows) == 1, f"{len(rows)} rows match. Also give {', '.join(varying)}.")
+        return float(rows["value"].iloc[0])
+
+    def plot(self, view: str | None = None) -> go.Figure:
+        require(self.views, "This result has no figure.")
+        chart = self.views[next(iter(self.views)) if view is None else choose("view", view, self.views)]
+        return plots.draw(chart, self.data[chart.source] if chart.source else self.table)
+
+    def save(self, path: StrPath) -> Path:
+        """Write everything, as versioned JSON that `Result.load` opens."""
+        path = check_writable(path)
+        require(
+            path.suffix.lower() not in (".csv", ".html", *_IMAGE_TYPES),
+            f"save writes JSON. For a {path.suffix} file, use export.",
+        )
+        contents = {
+            "format": FORMAT,
+            "meta": self.meta,
+            "table": storage.pack(self.table),
+            "views": {name: chart.model_dump(mode="json") for name, chart in self.views.items()},
+            "data": {name: storage.pack(table) for name, table in self.data.items()},
+        }
+        write_atomically(path, json.dumps(contents).encode())
+        return path
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Result":
+        path = Path(path).expanduser()
+        try:
+            contents = json.loads(read_bytes(path))
+            check_format(f"The result {path}", contents["format"], FORMAT)
+            return cls(
+                storage.unpack(contents["table"]),
+                contents["meta"],
+                {name: Chart.parse(chart, f"A view in {path}") for name, chart in contents["views"].items()},
+                {name: storage.unpack(table) for name, table in contents["data"].items()},
+            )
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise MechstatError(
+                f"{path} is damaged, or is not a saved mechstat result: {error!r}."
+            ) from error
+
+    def export(self, path: StrPath, view: str | None = None) -> Path:
+        """Write the table as .csv, or a figure as .html or, with the `export` extra, .pdf, .svg or .png."""
+        suffix = choose("file type", Path(path).suffix, (".csv", ".html", *_IMAGE_TYPES))
+        path = check_writable(path)
+        if suffix == ".csv":
+            contents = to_csv(self.table).encode()
+        elif suffix == ".html":
+            contents = self.plot(view).to_html(include_plotlyjs=True, config={"displaylogo": False}).encode()
+        else:
+            contents = _image(self.plot(view), suffix[1:])
+        write_atomically(path, contents)
+        return path
+
+    def __repr__(self) -> str:
+        table = self.table.to_string(index=False, max_rows=60, float_format="{:.4g}".format)
+        return "\n".join([self._heading(), table, *self.meta.get("notes", [])])
+
+    def _repr_html_(self) -> str:
+        table = self.table.to_html(index=False, max_rows=60, float_format="{:.4g}".format)
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.meta.get("notes", []))
+        return f"<p><b>{html.escape(self._heading())}</b></p>{table}{notes}"
+
+    def _heading(self) -> str:
+        meta = self.meta
+        sample = f", {meta['n']:,} episodes" if meta.get("n") else ""
+        subject = f" of {meta['model']}" if "model" in meta else ""
+        return (
+            f"{meta.get('analysis', 'Result')}{subject}"
+            + (f" on {meta['task']}" if "task" in meta else "")
+            + sample
+        )
+
+
+def _image(figure: go.Figure, file_type: str) -> bytes:
+    require(
+        find_spec("kaleido"), f"Writing {file_type.upper()} needs kaleido. Install mechstat's `export` extra."
+    )
+    try:
+        return bytes(figure.to_image(format=file_type, width=760, scale=2 if file_type == "png" else 1))
+    except RuntimeError as error:
+        raise MechstatError(
+            f"kaleido, which needs Chrome or Chromium, couldn't draw the figure: {error}"
+        ) from error
