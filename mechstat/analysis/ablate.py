@@ -53,9 +53,7 @@ def ablate(
         base, targets = reruns(model, chunk.episodes), study.select(chunk.episodes.targets)
         before = task.output.metrics(study.finite(study.select(base.prediction)), targets)
         for at, units in interventions:
-            after = task.output.metrics(
-                study.finite(study.select(base.patched(units, replacements))), targets
-            )
+            after = task.output.metrics(study.finite(study.select(base.patched(units, replacements))), targets)
             for metric, values in after.items():
                 tally.mean(chunk, at, f"{metric}_change", values - before[metric])
     views = sweep_views(
@@ -68,9 +66,7 @@ def ablate(
     return study.result(tally.table(), views, method=name, site=site)
 
 
-def with_replacements(
-    study: Study, method: str, sites: Collection[Site]
-) -> Iterator[tuple[Chunk, dict[Site, Tensor]]]:
+def with_replacements(study: Study, method: str, sites: Collection[Site]) -> Iterator[tuple[Chunk, dict[Site, Tensor]]]:
     """Each chunk, with what its ablated activations become."""
     model = study.model
     if method == "resample":

@@ -51,13 +51,8 @@ def across(
         table = pd.concat([table, _mean_over_seeds(table)], ignore_index=True)
 
     first = results[0]
-    shared = {
-        key: value for key, value in first.meta.items() if all(r.meta.get(key) == value for r in results)
-    }
-    names = (
-        ", ".join(dict.fromkeys(str(result.meta["model"]) for result in results if not snapshots))
-        or "snapshots"
-    )
+    shared = {key: value for key, value in first.meta.items() if all(r.meta.get(key) == value for r in results)}
+    names = ", ".join(dict.fromkeys(str(result.meta["model"]) for result in results if not snapshots)) or "snapshots"
     meta = shared | {"model": shared.get("model", names), "seeds": seeds, "notes": shared.get("notes", [])}
     return Result(table, meta, {name: chart for name, chart in first.views.items() if not chart.source})
 
@@ -67,15 +62,11 @@ def _labelled(runs: Run | Sequence[Run] | Mapping[Any, Run]) -> dict[str, Subjec
         runs = [load(runs, seed=seed) for seed in zoo.seeds(runs) or [0]]
     if isinstance(runs, Mapping):
         models = {str(label): _opened(run) for label, run in runs.items()}
-        require(
-            MEAN_OVER_SEEDS not in models, f"The label {MEAN_OVER_SEEDS!r} is kept for the mean over seeds."
-        )
+        require(MEAN_OVER_SEEDS not in models, f"The label {MEAN_OVER_SEEDS!r} is kept for the mean over seeds.")
     else:
         opened = [_opened(run) for run in ([runs] if isinstance(runs, Subject | str | Path) else runs)]  # type: ignore[union-attr]
         models = {str(model.meta.get("seed", index)): model for index, model in enumerate(opened)}
-        require(
-            len(models) == len(opened), "Two runs have the same seed. To label them yourself, pass a dict."
-        )
+        require(len(models) == len(opened), "Two runs have the same seed. To label them yourself, pass a dict.")
         require(
             all(_unseeded(model) == _unseeded(opened[0]) for model in opened),
             "These runs differ in more than their seed. To average them all the same, pass a dict.",
@@ -95,10 +86,7 @@ def _unseeded(model: Subject) -> dict[str, Any]:
 
 def _over_training(model: Subject) -> Iterator[tuple[dict[str, int], Subject]]:
     paths = snapshot_paths(Path(model.meta["source"])) if "source" in model.meta else []
-    require(
-        paths,
-        f"{model.meta.get('name', 'This model')} has no snapshots. Pass the folder that training wrote.",
-    )
+    require(paths, f"{model.meta.get('name', 'This model')} has no snapshots. Pass the folder that training wrote.")
     for path in paths:
         snapshot = load(path).to(model.cfg.device)
         yield {"step": snapshot.meta["step"], "episodes_seen": snapshot.meta["episodes"]}, snapshot

@@ -56,9 +56,7 @@ def attribution_patch(
             contrast.recovered(pair, at, "recovered", estimate)
             if checked.any():
                 with torch.no_grad():
-                    moved = contrast.centred(
-                        pair.base.patched(units, pair.replacements) - pair.base.prediction
-                    )
+                    moved = contrast.centred(pair.base.patched(units, pair.replacements) - pair.base.prediction)
                 exact = (moved * on_checked.change).sum(-1)
                 contrast.recovered(on_checked, at, "exact", exact)
                 contrast.recovered(on_checked, at, "error", estimate * checked - exact)
@@ -73,9 +71,7 @@ def attribution_patch(
 
 
 @torch.enable_grad()
-def _first_order_effects(
-    study: Study, pair: Pair, sites: Iterable[Site], queries: slice
-) -> dict[Site, Tensor]:
+def _first_order_effects(study: Study, pair: Pair, sites: Iterable[Site], queries: slice) -> dict[Site, Tensor]:
     """Per site, the gradient of p · (s - b) times the change in activation, summed over its last axis."""
     nudges = {site: torch.zeros_like(pair.replacements[site], requires_grad=True) for site in sites}
     prediction = pair.base.edited({site: nudge.add for site, nudge in nudges.items()})

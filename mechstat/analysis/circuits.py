@@ -73,9 +73,7 @@ def _random_band(
     # Only the rotation's action on the labels' span matters, which is a random orthonormal frame.
     coordinates = torch.linalg.qr(labels.T).R.T
     draws = max(200, min(_NULL_DRAWS, 2**22 // (labels.shape[1] * coordinates.shape[1])))
-    gaussian = stream(seed, "random directions").standard_normal(
-        (draws, labels.shape[1], coordinates.shape[1])
-    )
+    gaussian = stream(seed, "random directions").standard_normal((draws, labels.shape[1], coordinates.shape[1]))
     frames, triangles = torch.linalg.qr(torch.from_numpy(gaussian))
     frames = frames * triangles.diagonal(dim1=1, dim2=2).sign()[:, None]
     cosines = F.cosine_similarity(coordinates @ frames.mT, readouts, dim=-1).mean(-1)
@@ -120,10 +118,7 @@ def qk_circuit(
 
 
 def _check(model: Subject, task: Task | None, by: By) -> None:
-    require(
-        isinstance(model, Subject),
-        f"Expected a model from mechstat.load or wrap, not {type(model).__name__}.",
-    )
+    require(isinstance(model, Subject), f"Expected a model from mechstat.load or wrap, not {type(model).__name__}.")
     require(by is None, "This analysis reads the weights alone, so there is nothing to group by.")
     if task is not None:
         model.check_fits(task)

@@ -65,10 +65,7 @@ def _rivals(task: Task, wanted: str | Sequence[str] | Mapping[str, Predictor] | 
     else:
         rivals = predictors(task)
         if wanted is not None:
-            names = [
-                choose("estimator", name, rivals)
-                for name in ([wanted] if isinstance(wanted, str) else wanted)
-            ]
+            names = [choose("estimator", name, rivals) for name in ([wanted] if isinstance(wanted, str) else wanted)]
             rivals = {name: rivals[name] for name in names}
     if not rivals:
         raise Unavailable(
@@ -100,18 +97,14 @@ def _ranked(distances: Mapping[str, Tensor]) -> list[dict[str, Any]]:
     for name, (value, low, high) in zip(distances, estimates.tolist(), strict=True):
         verdict = "further" if low > 0 or value == float("inf") else "indistinguishable"
         verdict = "nearest" if name == nearest else "no answer" if pd.isna(value) else verdict
-        rows.append(
-            {"estimator": name, "verdict": verdict, "metric": "gap", "value": value, "low": low, "high": high}
-        )
+        rows.append({"estimator": name, "verdict": verdict, "metric": "gap", "value": value, "low": low, "high": high})
     rows.sort(key=lambda row: (row["verdict"] != "nearest", row["verdict"] == "no answer", row["value"]))
     return [{"rank": rank, **row} for rank, row in enumerate(rows, 1)]
 
 
 def _verdict(ranked: Sequence[Mapping[str, Any]], group: str) -> str:
     tied = [row["estimator"] for row in ranked if row["verdict"] == "indistinguishable"]
-    rest = (
-        f"indistinguishable from {', '.join(tied)}" if tied else f"clearly ahead of {ranked[1]['estimator']}"
-    )
+    rest = f"indistinguishable from {', '.join(tied)}" if tied else f"clearly ahead of {ranked[1]['estimator']}"
     return f"{f'For {group}, the' if group else 'The'} nearest estimator is {ranked[0]['estimator']}, {rest}."
 
 

@@ -60,11 +60,7 @@ class Contrast:
             ideal = ideal.where(ideal.isfinite(), math.nan)
             self._effects.rms(chunk, {"predictor": "bayes"}, "rms_change", ideal)
             self._effects.projection(
-                chunk,
-                {"predictor": "model"},
-                "slope_on_bayes",
-                change,
-                ideal.where(ideal.abs() > rounding, 0),
+                chunk, {"predictor": "model"}, "slope_on_bayes", change, ideal.where(ideal.abs() > rounding, 0)
             )
             self._scatter.add("effect", chunk, ideal, change)
         return Pair(chunk, base, replacements, change)
@@ -80,11 +76,7 @@ class Contrast:
     def recovered(self, pair: Pair, at: Coordinates, metric: str, projected: Tensor) -> None:
         """`projected` is (p - b) · (s - b) per query, or summed over queries in its first column."""
         self.tally.add(
-            pair.chunk,
-            at,
-            metric,
-            intervals.ratio,
-            torch.stack([projected, pair.change.square().sum(-1)], -1),
+            pair.chunk, at, metric, intervals.ratio, torch.stack([projected, pair.change.square().sum(-1)], -1)
         )
 
     def result(self, views: dict[str, Chart], **meta: Any) -> Result:

@@ -32,10 +32,7 @@ def direct_attribution(
     tally, centre = Tally(study), task.output.centre
     for chunk in study.chunks():
         output = centre(study.predict(chunk.episodes))
-        terms = {
-            name: centre(study.select(term))
-            for name, term in study.model.contributions(chunk.episodes).items()
-        }
+        terms = {name: centre(study.select(term)) for name, term in study.model.contributions(chunk.episodes).items()}
         stacked = torch.stack(list(terms.values()))
         if (stacked.sum(0) - output).abs().max() > 1e-3 * stacked.abs().max():
             raise Unavailable(

@@ -49,17 +49,13 @@ def head_scores(
                 tally.ratio(chunk, {"layer": site.layer, "head": head}, name, mass, counted)
 
     even = uniform.table()
-    scores = {
-        str(name): float(value) for name, value in even.groupby("metric", sort=False)["value"].mean().items()
-    }
+    scores = {str(name): float(value) for name, value in even.groupby("metric", sort=False)["value"].mean().items()}
     shared = {"kind": "dots", "value_title": "share of attention", "axes": ("layer", "head")}
     views = {
         "dots": Chart(
             **shared,
             title="Kinds of head",
-            caption="Even attention would score "
-            + ", ".join(f"{v:.2f} for {k}" for k, v in scores.items())
-            + ".",
+            caption="Even attention would score " + ", ".join(f"{v:.2f} for {k}" for k, v in scores.items()) + ".",
             metrics=tuple(scores),
         )
     }

@@ -69,9 +69,7 @@ def interchange(
         steps: Gradient steps per site.
     """
     study = Study("interchange", model, task, n, seed, episodes, queries, by, default_n=1024)
-    name, function = (
-        (name_of(variable), variable) if callable(variable) else study.offered("interchanges", variable)
-    )
+    name, function = (name_of(variable), variable) if callable(variable) else study.offered("interchanges", variable)
     exact = shape_checked(task, f"the interchange {name}", function)
     rank, steps = whole_number("rank", rank, 1), whole_number("steps", steps, 1)
     units = _units(study, site, positions)
@@ -85,9 +83,7 @@ def interchange(
 
     size = min(model.chunk_size(study.example), 64 if task.form.n_queries == 1 else 8)
     rngs = [stream(seed, "interchange", index) for index in range(min(steps, _TRAINING_BATCHES))]
-    training = [
-        prepare(base := draw_checked(task, size, rng), change(base[torch.arange(size)], rng)) for rng in rngs
-    ]
+    training = [prepare(base := draw_checked(task, size, rng), change(base[torch.arange(size)], rng)) for rng in rngs]
     random = [_random_basis(study, rank, index) for index in range(_RANDOM_SUBSPACES)]
     learned = {unit: _learn(study, training, unit, random[0], steps) for unit in units}
 
@@ -99,11 +95,7 @@ def interchange(
             wanted = wanted.where(wanted.isfinite(), math.nan)
             size_wanted = wanted.square().sum(-1)
             for unit in units:
-                for subspace, bases in {
-                    "learned": [learned[unit]],
-                    "random": random,
-                    "whole": [None],
-                }.items():
+                for subspace, bases in {"learned": [learned[unit]], "random": random, "whole": [None]}.items():
                     outputs = torch.stack([study.finite(_swap(study, batch, unit, basis)) for basis in bases])
                     moved = centre(outputs - study.select(batch.base.prediction))
                     at = {"site": str(unit.site), "subspace": subspace}
@@ -134,9 +126,7 @@ def _units(study: Study, wanted: str | Sequence[str] | None, positions: Position
     require(names, "site= is empty. Name at least one.")
     layout = study.layout
     where = range(layout.n_positions)[layout.queries] if positions is None else positions
-    return [
-        Unit(sites[choose("site", name, sites)], None, resolve_positions(where, layout)) for name in names
-    ]
+    return [Unit(sites[choose("site", name, sites)], None, resolve_positions(where, layout)) for name in names]
 
 
 def _random_basis(study: Study, rank: int, index: int) -> Basis:

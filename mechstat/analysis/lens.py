@@ -61,9 +61,7 @@ def _reference(task: Task, wanted: str | None) -> str:
 
 
 @torch.no_grad()
-def _lens(
-    study: Study, reference: str, translators: Mapping[Site, Callable[[Tensor], Tensor]], title: str
-) -> Result:
+def _lens(study: Study, reference: str, translators: Mapping[Site, Callable[[Tensor], Tensor]], title: str) -> Result:
     model, output, tally = study.model, study.output, Tally(study)
     for chunk in study.chunks():
         prediction, streams = model.capture(chunk.episodes, model.residual_sites())
@@ -75,9 +73,7 @@ def _lens(
         for site in model.residual_sites():
             resid = streams[site][:, study.layout.queries]
             reading = study.select(model.read_out(translators[site](resid) if site in translators else resid))
-            distance = (
-                output.loss(reading, targets) if reference == "targets" else output.distance(truth, reading)
-            )
+            distance = output.loss(reading, targets) if reference == "targets" else output.distance(truth, reading)
             at = {"site": str(site)}
             tally.correlations(chunk, at, truth, reading)
             tally.mean(chunk, at, "distance", distance)

@@ -44,9 +44,7 @@ def occam(
     study = Study("occam", model, task, n, seed, episodes, queries, by, default_n=8192)
     names, prior = _checked_mixture(task, study.example)[:2]
     if len(names) < 2:
-        raise Unavailable(
-            f"{task} has one hypothesis, so there is nothing to weigh. Pass a task that mixes several."
-        )
+        raise Unavailable(f"{task} has one hypothesis, so there is nothing to weigh. Pass a task that mixes several.")
     tally, curve, kept = Tally(study), Tally(study), []
     for chunk in study.chunks():
         mixture = _checked_mixture(task, chunk.episodes)
@@ -55,26 +53,17 @@ def occam(
             task.output.expectation(study.predict(chunk.episodes)),
             study.select(mixture.log_evidence),
         )
-        require(
-            not observed.isnan().any(), "occam needs an answer to every query. Leave some out with queries=."
-        )
+        require(not observed.isnan().any(), "occam needs an answer to every query. Leave some out with queries=.")
         posterior = (prior.log() + log_evidence).softmax(-1)
         outputs = {"weight": observed, "bayes_weight": (posterior[..., None] * candidates).sum(2)}
         for metric, output in outputs.items():
             terms = _normal_equations(candidates, output)
             for index, name in enumerate(names):
-                weight, bins = (
-                    _weight(index, len(names)),
-                    (posterior[..., index] * _BINS).long().clamp(max=_BINS - 1),
-                )
+                weight, bins = (_weight(index, len(names)), (posterior[..., index] * _BINS).long().clamp(max=_BINS - 1))
                 tally.add(chunk, {"hypothesis": name}, metric, weight, terms)
                 for bin_ in () if study.by_query else range(_BINS):
                     curve.add(
-                        chunk,
-                        {"hypothesis": name, "bin": bin_},
-                        metric,
-                        weight,
-                        terms * (bins == bin_)[..., None],
+                        chunk, {"hypothesis": name, "bin": bin_}, metric, weight, terms * (bins == bin_)[..., None]
                     )
         kept.append((observed, candidates, log_evidence))
 
@@ -82,21 +71,15 @@ def occam(
     observed, candidates, log_evidence = (torch.cat(parts) for parts in zip(*kept, strict=True))
     for group in study.groups():
         for query, chosen in study.query_groups():
-            fitted = implied_prior(
-                *(values[group.episodes, chosen] for values in (observed, candidates, log_evidence))
-            )
+            fitted = implied_prior(*(values[group.episodes, chosen] for values in (observed, candidates, log_evidence)))
             for name, (value, low, high), true in zip(names, fitted.tolist(), prior.tolist(), strict=True):
                 at = {"hypothesis": name, **group.coordinates, **query}
                 rows.append(at | {"metric": "prior", "value": value, "low": low, "high": high})
                 rows.append(at | {"metric": "task_prior", "value": true})
     if any(math.isnan(row["value"]) for row in rows):
-        study.notes.append(
-            "Where `prior` is NaN, the evidence is so strong that no prior would change the answer."
-        )
+        study.notes.append("Where `prior` is NaN, the evidence is so strong that no prior would change the answer.")
     data = {} if study.by_query else {"curve": _against_posterior(curve.table())}
-    return study.result(
-        pd.concat([tally.table(), tidy(rows)], ignore_index=True), _views("curve" in data), data
-    )
+    return study.result(pd.concat([tally.table(), tidy(rows)], ignore_index=True), _views("curve" in data), data)
 
 
 def _checked_mixture(task: Task, episodes: Episodes) -> Mixture:
@@ -104,9 +87,7 @@ def _checked_mixture(task: Task, episodes: Episodes) -> Mixture:
     prior, predictions, log_evidence = (torch.as_tensor(part, dtype=torch.float64) for part in parts)
     shape = (*episodes.targets.shape, len(names))
     require(
-        prior.shape == shape[2:]
-        and predictions.shape == (*shape, task.output.width)
-        and log_evidence.shape == shape,
+        prior.shape == shape[2:] and predictions.shape == (*shape, task.output.width) and log_evidence.shape == shape,
         f"{type(task).__name__}.mixture must give a prior [hypothesis], predictions [episode, query, hypothesis, "
         "out] and log_evidence [episode, query, hypothesis].",
     )
@@ -131,18 +112,14 @@ def _weight(index: int, n_hypotheses: int) -> Smooth:
         determined = torch.linalg.eigvalsh(gram.detach())[..., 0] > 1e-6
         gram = gram.where(determined[..., None, None], torch.eye(n_hypotheses - 1, dtype=gram.dtype))
         weights = torch.linalg.solve(gram, equations[..., -1:])[..., 0]
-        return (weights[..., index] if index < n_hypotheses - 1 else 1 - weights.sum(-1)).where(
-            determined, math.nan
-        )
+        return (weights[..., index] if index < n_hypotheses - 1 else 1 - weights.sum(-1)).where(determined, math.nan)
 
     return Smooth(solve)
 
 
 def _against_posterior(table: pd.DataFrame) -> pd.DataFrame:
     """Each bin's weight beside Bayes's in that bin, which is its posterior, averaged as the fit averages."""
-    weights, bayes = (
-        table[table["metric"] == metric].drop(columns="bin") for metric in ("weight", "bayes_weight")
-    )
+    weights, bayes = (table[table["metric"] == metric].drop(columns="bin") for metric in ("weight", "bayes_weight"))
     weights.insert(1, "posterior", bayes["value"].to_numpy())
     return weights.dropna(subset=["posterior"]).reset_index(drop=True)
 

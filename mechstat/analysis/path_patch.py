@@ -64,9 +64,7 @@ def path_patch(
         senders = [s for s in senders if all(unit.site.order < last for unit in s.units)]
         require(senders, "No such sender comes before the receiver. Choose a receiver in a later layer.")
 
-    kinds = [
-        kind for kind in ("z", "mlp_out") if kind in model.site_kinds() and (kind == "z" or not through_mlps)
-    ]
+    kinds = [kind for kind in ("z", "mlp_out") if kind in model.site_kinds() and (kind == "z" or not through_mlps)]
     frozen = [Site(kind, layer) for layer in range(model.cfg.n_layers) for kind in kinds]
     contrast = Contrast(study, counterfactual, direction)
     for chunk in contrast.chunks:
@@ -84,9 +82,7 @@ def path_patch(
     return contrast.result(views, receiver=target, through_mlps=through_mlps)
 
 
-def _along_path(
-    pair: Pair, senders: Sequence[Unit], receivers: Sequence[Unit], frozen: Sequence[Site]
-) -> Prediction:
+def _along_path(pair: Pair, senders: Sequence[Unit], receivers: Sequence[Unit], frozen: Sequence[Site]) -> Prediction:
     received: dict[Site, Tensor] = {}
     held: Mapping[Site, Tensor] = {site: pair.base.activations[site] for site in frozen}
 
@@ -97,9 +93,6 @@ def _along_path(
         return splice(activation, pair.replacements[site], sending) if sending else activation
 
     first = min(unit.site.order for unit in senders)
-    sites = {
-        *(site for site in frozen if site.order > first),
-        *(unit.site for unit in (*senders, *receivers)),
-    }
+    sites = {*(site for site in frozen if site.order > first), *(unit.site for unit in (*senders, *receivers))}
     direct = pair.base.edited({site: partial(edit, site) for site in sites})
     return pair.base.patched(receivers, received) if receivers else direct

@@ -58,12 +58,8 @@ def probe(
     several = isinstance(statistic, list | tuple)
     wanted: Sequence[Any] = statistic if isinstance(statistic, list | tuple) else [statistic]
     statistics = dict((name_of(s), s) if callable(s) else study.offered("statistics", s) for s in wanted)
-    require(
-        wanted and len(statistics) == len(wanted), "Give at least one statistic, each with a name of its own."
-    )
-    require(
-        study.n >= 8, f"A probe needs at least 8 episodes to fit on some and score on others, not {study.n}."
-    )
+    require(wanted and len(statistics) == len(wanted), "Give at least one statistic, each with a name of its own.")
+    require(study.n >= 8, f"A probe needs at least 8 episodes to fit on some and score on others, not {study.n}.")
     untrained = study.model.untrained()
     if untrained is None:
         study.notes.append("There is no untrained control: mechstat can't build a fresh copy of this model.")
@@ -114,9 +110,7 @@ def _examples(
         for name, function in statistics.items():
             y, shuffled = (per_query(study, name, function, e) for e in (chunk.episodes, chunk.source))
             for site in map(str, sites):
-                yield from (
-                    (chunk, _Probe(name, site, metric), streams[site, metric], y) for metric in models
-                )
+                yield from ((chunk, _Probe(name, site, metric), streams[site, metric], y) for metric in models)
                 yield chunk, _Probe(name, site, "r2_shuffled"), streams[site, "r2"], shuffled
 
 
@@ -124,12 +118,7 @@ def per_query(study: Study, name: str, function: Statistic, episodes: Episodes) 
     values = torch.as_tensor(function(episodes), dtype=torch.float64)
     n, n_queries = episodes.targets.shape
     ambiguous = values.ndim == 2 and values.shape[1] == n_queries > 1
-    if (
-        values.shape[:1] != (n,)
-        or ambiguous
-        or values.ndim > 3
-        or (values.ndim == 3 and values.shape[1] != n_queries)
-    ):
+    if values.shape[:1] != (n,) or ambiguous or values.ndim > 3 or (values.ndim == 3 and values.shape[1] != n_queries):
         raise MechstatError(
             f"The statistic {name} has shape {list(values.shape)} for {n} episodes of {n_queries} queries. "
             "Return [episode, query, feature], or [episode, feature] with features that can't be taken for queries."
@@ -140,9 +129,7 @@ def per_query(study: Study, name: str, function: Statistic, episodes: Episodes) 
 def _held_out(probes: Sequence[Linear], folds: Tensor, x: Features) -> tuple[Features, Features]:
     """The other half's probe, and its plain mean as the baseline to beat."""
     in_first = (folds == 0)[:, None, None]
-    return probes[1](x).where(in_first, probes[0](x)), torch.where(
-        in_first, probes[1].y_mean, probes[0].y_mean
-    )
+    return probes[1](x).where(in_first, probes[0](x)), torch.where(in_first, probes[1].y_mean, probes[0].y_mean)
 
 
 def _is_three_way_distribution(y: Features) -> bool:
@@ -150,11 +137,7 @@ def _is_three_way_distribution(y: Features) -> bool:
 
 
 def _result(
-    study: Study,
-    table: pd.DataFrame,
-    names: list[str],
-    several: bool,
-    decoded: Mapping[str, list[np.ndarray]],
+    study: Study, table: pd.DataFrame, names: list[str], several: bool, decoded: Mapping[str, list[np.ndarray]]
 ) -> Result:
     views = {
         "r2": Chart(

@@ -15,9 +15,7 @@ from mechstat.core.streams import stream
 MAX_POINTS = 2000
 
 
-def thinned(
-    study: Study, chunk: Chunk, points: Float[Tensor, "point column"], most: int = MAX_POINTS
-) -> np.ndarray:
+def thinned(study: Study, chunk: Chunk, points: Float[Tensor, "point column"], most: int = MAX_POINTS) -> np.ndarray:
     """This chunk's share of the sample."""
     share = chunk.rows.stop * most // study.n - chunk.rows.start * most // study.n
     chosen = stream(study.seed, "scatter", chunk.rows.start).permutation(len(points))[:share]

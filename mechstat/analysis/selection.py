@@ -29,18 +29,13 @@ def select(
 ) -> list[Intervention]:
     if together is not None:
         alone = site == "head" and by_position is None and positions is None
-        require(
-            alone, "together= names its own sites and positions. Leave out site, by_position and positions."
-        )
+        require(alone, "together= names its own sites and positions. Leave out site, by_position and positions.")
         components = [together] if isinstance(together, Component) else list(together)
         require(components, "together= is empty. Name at least one mechstat.Component.")
         units = tuple(resolve(component, study.model, study.layout) for component in components)
         return [Intervention({"components": " + ".join(map(str, components))}, units)]
 
-    require(
-        positions is None or by_position is not False,
-        "positions= and by_position=False contradict each other.",
-    )
+    require(positions is None or by_position is not False, "positions= and by_position=False contradict each other.")
     names = [site] if isinstance(site, str) else list(site) if isinstance(site, list | tuple) else [site]
     require(names, "site= is empty. Name at least one.")
     kinds = {site_kind(study.model, name): name for name in names}
@@ -62,9 +57,7 @@ def select(
     return interventions
 
 
-def _places(
-    study: Study, positions: PositionSets, by_position: bool
-) -> list[tuple[Any, tuple[int, ...] | None]]:
+def _places(study: Study, positions: PositionSets, by_position: bool) -> list[tuple[Any, tuple[int, ...] | None]]:
     if positions is None:
         return [(p, (p,)) for p in range(study.layout.n_positions)] if by_position else [(None, None)]
     entries = [positions] if isinstance(positions, int | str) else list(positions)
@@ -80,28 +73,16 @@ def sites_of(interventions: Sequence[Intervention]) -> set[Site]:
 
 
 def sweep_views(
-    interventions: Sequence[Intervention],
-    metrics: tuple[str, ...],
-    title: str,
-    value_title: str,
-    caption: str,
+    interventions: Sequence[Intervention], metrics: tuple[str, ...], title: str, value_title: str, caption: str
 ) -> dict[str, Chart]:
     """A heatmap of the first metric where there is a grid, and dots with intervals where there are few."""
     coordinates = interventions[0].coordinates
     shared: dict[str, Any] = {"title": title, "value_title": value_title, "caption": caption}
     views = {}
-    across = (
-        "position"
-        if isinstance(coordinates.get("position"), int)
-        else "head"
-        if "head" in coordinates
-        else None
-    )
+    across = "position" if isinstance(coordinates.get("position"), int) else "head" if "head" in coordinates else None
     if across:
         down = "head" if across == "position" and "head" in coordinates else "layer"
         views["heatmap"] = Chart(kind="heatmap", axes=(across, down), metrics=metrics[:1], **shared)
     if across != "position" or len(interventions) <= 48:
-        views["dots"] = Chart(
-            kind="dots", axes=tuple(coordinates), metrics=metrics, baseline=(0, 0), **shared
-        )
+        views["dots"] = Chart(kind="dots", axes=tuple(coordinates), metrics=metrics, baseline=(0, 0), **shared)
     return views

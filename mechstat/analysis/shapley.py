@@ -44,8 +44,7 @@ def shapley(
     study = Study("shapley", model, task, n, seed, episodes, queries, by, default_n=512)
     site, n_heads = resolve(Component("head", layer), study.model, study.layout).site, model.cfg.n_heads
     require(
-        n_heads <= MAX_HEADS,
-        f"{n_heads} heads have too many subsets (the limit is {MAX_HEADS} heads). Use ablate.",
+        n_heads <= MAX_HEADS, f"{n_heads} heads have too many subsets (the limit is {MAX_HEADS} heads). Use ablate."
     )
     name = choose("method", method, METHODS)
     ablated = torch.tensor(list(product((0.0, 1.0), repeat=n_heads)), dtype=torch.float64)
@@ -60,15 +59,10 @@ def shapley(
         for head, share in enumerate(einsum(weights, losses, "subset head, subset e q -> head e q")):
             tally.mean(chunk, {"layer": site.layer, "head": head}, "shapley", share)
         tally.ratio(
-            chunk,
-            {"layer": site.layer},
-            "additivity",
-            *_additive_variance(ablated, task.output.centre(outputs)),
+            chunk, {"layer": site.layer}, "additivity", *_additive_variance(ablated, task.output.centre(outputs))
         )
         for heads, loss in zip(subsets[1:], losses[1:], strict=True):
-            per_subset.mean(
-                chunk, {"ablated": " ".join(f"H{head}" for head in heads)}, "loss_change", loss - losses[0]
-            )
+            per_subset.mean(chunk, {"ablated": " ".join(f"H{head}" for head in heads)}, "loss_change", loss - losses[0])
 
     chart = Chart(
         kind="dots",
@@ -85,9 +79,7 @@ def shapley(
 def _shapley_weights(member: Float[Tensor, "subset head"]) -> Float[Tensor, "subset head"]:
     """A head's value is its mean marginal effect over all orders, which is linear in the subsets' values."""
     n_heads = member.shape[1]
-    chance = torch.tensor(
-        [1 / (n_heads * comb(n_heads - 1, size)) for size in range(n_heads)], dtype=member.dtype
-    )
+    chance = torch.tensor([1 / (n_heads * comb(n_heads - 1, size)) for size in range(n_heads)], dtype=member.dtype)
     others = (member.sum(1, keepdim=True) - member).long()
     return (2 * member - 1) * chance[others]
 
@@ -97,7 +89,5 @@ def _additive_variance(
 ) -> tuple[Float[Tensor, "episode query"], Float[Tensor, "episode query"]]:
     """The variance across subsets that main effects explain, and all of it. The design is orthogonal."""
     outputs = outputs - outputs[0]
-    main_effects = einsum(2 * member - 1, outputs, "subset head, subset e q out -> head e q out") / len(
-        member
-    )
+    main_effects = einsum(2 * member - 1, outputs, "subset head, subset e q out -> head e q out") / len(member)
     return main_effects.square().sum((0, -1)), outputs.var(0, correction=0).sum(-1)

@@ -86,12 +86,8 @@ class Study:
         if isinstance(model, Subject):
             model.check_fits(task)
         else:
-            plain = not isinstance(model, torch.nn.Module | str) and (
-                callable(model) or hasattr(model, "predict")
-            )
-            require(
-                plain, f"Expected a model from mechstat.load or mechstat.wrap, not {type(model).__name__}."
-            )
+            plain = not isinstance(model, torch.nn.Module | str) and (callable(model) or hasattr(model, "predict"))
+            require(plain, f"Expected a model from mechstat.load or mechstat.wrap, not {type(model).__name__}.")
         if episodes is not None:
             check_episodes(task, episodes)
             require(n in (None, len(episodes)), "Give n or episodes, not both.")
@@ -105,16 +101,13 @@ class Study:
         self.example = next(self._blocks())[:1]
         self.by = _grouping(by, self.example)
         self.by_query = "query" in self.by
-        self._latents = {
-            name: self.example.latents[name].new_empty(self.n) for name in self.by if name != "query"
-        }
+        self._latents = {name: self.example.latents[name].new_empty(self.n) for name in self.by if name != "query"}
         self.notes: list[str] = []
 
     @property
     def model(self) -> Subject:
         require(
-            isinstance(self._model, Subject),
-            f"{self.analysis} looks inside a model, and a function has no inside.",
+            isinstance(self._model, Subject), f"{self.analysis} looks inside a model, and a function has no inside."
         )
         assert isinstance(self._model, Subject)
         return self._model
@@ -149,16 +142,9 @@ class Study:
 
     def pairs(self, counterfactual: Source) -> Iterator[Chunk]:
         if isinstance(counterfactual, Episodes):
-            require(
-                self._given is not None,
-                "With your own counterfactual episodes, give their bases as episodes=.",
-            )
-            require(
-                len(counterfactual) == self.n, f"{len(counterfactual)} counterfactuals for {self.n} episodes."
-            )
-            return self._walk(
-                lambda block, index: counterfactual[index * BLOCK_SIZE :][:BLOCK_SIZE].to("cpu")
-            )
+            require(self._given is not None, "With your own counterfactual episodes, give their bases as episodes=.")
+            require(len(counterfactual) == self.n, f"{len(counterfactual)} counterfactuals for {self.n} episodes.")
+            return self._walk(lambda block, index: counterfactual[index * BLOCK_SIZE :][:BLOCK_SIZE].to("cpu"))
         change = self.counterfactual(counterfactual)
         # A copy, in case the function edits its argument.
         return self._walk(
@@ -173,18 +159,14 @@ class Study:
         functions = getattr(self.task, method)()
         if not functions:
             task = type(self.task).__name__
-            raise Unavailable(
-                f"{task} has no {method}. Give it a method {method}(self) that returns a dict of them."
-            )
+            raise Unavailable(f"{task} has no {method}. Give it a method {method}(self) that returns a dict of them.")
         name = choose(f"name in {type(self.task).__name__}.{method}()", name, functions)
         return name, functions[name]
 
     def other_episodes(self, n: int, purpose: str) -> Iterator[Episodes]:
         """Chunks of fresh episodes from the task, independent of the study's own."""
         for block in sample_blocks(self.task, n, self.seed, purpose):
-            yield from (
-                block[start : start + self._chunk_size] for start in range(0, len(block), self._chunk_size)
-            )
+            yield from (block[start : start + self._chunk_size] for start in range(0, len(block), self._chunk_size))
 
     @cached_property
     def _chunk_size(self) -> int:
@@ -203,9 +185,7 @@ class Study:
                 offset, sources = index * BLOCK_SIZE, None if pair is None else pair(block, index)
                 if pair is not None:
                     check_episodes(self.task, sources)
-                    require(
-                        len(sources or ()) == len(block), "A counterfactual must return one episode for each."
-                    )
+                    require(len(sources or ()) == len(block), "A counterfactual must return one episode for each.")
                 for name, values in self._latents.items():
                     values[offset : offset + len(block)] = block.latents[name].reshape(-1)
                 for start in range(0, len(block), self._chunk_size):
@@ -275,9 +255,7 @@ def tidy(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     for name in coordinates:
         if table[name].isna().any() and all(isinstance(row.get(name, 0), int) for row in rows):
             table[name] = table[name].astype("Int64")
-    return table.reindex(columns=[*coordinates, *MEASURE_COLUMNS]).astype(
-        dict.fromkeys(MEASURE_COLUMNS[1:], float)
-    )
+    return table.reindex(columns=[*coordinates, *MEASURE_COLUMNS]).astype(dict.fromkeys(MEASURE_COLUMNS[1:], float))
 
 
 def _query_indices(queries: Queries, count: int) -> list[int]:
@@ -285,12 +263,8 @@ def _query_indices(queries: Queries, count: int) -> list[int]:
         wanted = slice(None) if queries is None else queries
         indices = np.atleast_1d(np.arange(count)[wanted if isinstance(wanted, slice) else np.asarray(wanted)])
     except (IndexError, TypeError, ValueError):
-        raise MechstatError(
-            f"queries={queries!r} doesn't pick from this task's queries, 0 to {count - 1}."
-        ) from None
-    require(
-        indices.ndim == 1 and len(indices), f"queries={queries!r} picks none of this task's {count} queries."
-    )
+        raise MechstatError(f"queries={queries!r} doesn't pick from this task's queries, 0 to {count - 1}.") from None
+    require(indices.ndim == 1 and len(indices), f"queries={queries!r} picks none of this task's {count} queries.")
     require(len(set(indices)) == len(indices), f"queries={queries!r} picks a query twice.")
     return [int(index) for index in indices]
 
@@ -299,12 +273,8 @@ def _grouping(by: By, example: Episodes) -> tuple[str, ...]:
     names = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
     chosen = tuple(dict.fromkeys(choose("grouping", name, ["query", *example.latents]) for name in names))
     for name in set(chosen) - {"query"}:
-        require(
-            name not in MEASURE_COLUMNS, f"A latent named {name!r} would clash with the table's own column."
-        )
-        require(
-            example.latents[name].numel() == 1, f"by={name!r} needs one number per episode, and it has more."
-        )
+        require(name not in MEASURE_COLUMNS, f"A latent named {name!r} would clash with the table's own column.")
+        require(example.latents[name].numel() == 1, f"by={name!r} needs one number per episode, and it has more.")
     return chosen
 
 

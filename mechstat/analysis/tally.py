@@ -109,9 +109,7 @@ class Tally:
                 terms = torch.cat([self._group_terms(key, group.episodes) for key in keys], 1)
                 for key, part in zip(keys, estimator(terms).split(len(query_groups)), strict=True):
                     estimates[key, index] = part.tolist()
-        places = {
-            at: place for place, at in enumerate(dict.fromkeys(k.coordinates for k in self._estimators))
-        }
+        places = {at: place for place, at in enumerate(dict.fromkeys(k.coordinates for k in self._estimators))}
         return tidy(
             [
                 {**dict(key.coordinates), **group.coordinates, **query, "metric": key.metric}
@@ -128,7 +126,5 @@ class Tally:
         a, b = self._points[key][:, episodes[episodes < self._points[key].shape[1]]]
         if not len(a):
             a = b = a.new_full((1, *a.shape[1:]), math.nan)
-        parts = [
-            (a[:, queries].flatten(1), b[:, queries].flatten(1)) for _, queries in self.study.query_groups()
-        ]
+        parts = [(a[:, queries].flatten(1), b[:, queries].flatten(1)) for _, queries in self.study.query_groups()]
         return torch.stack([ranks.spearman_terms(*part) for part in parts], 1)

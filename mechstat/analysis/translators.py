@@ -28,9 +28,7 @@ def fit_translators(study: Study) -> dict[Site, Callable[[Rows], Rows]]:
         with torch.no_grad():
             prediction, streams = model.capture(episodes, sites)
         # Every stride-th row, from a start that moves so that all queries are met.
-        episode, query = torch.meshgrid(
-            torch.arange(len(episodes)), torch.arange(len(study.queries)), indexing="ij"
-        )
+        episode, query = torch.meshgrid(torch.arange(len(episodes)), torch.arange(len(study.queries)), indexing="ij")
         kept = (episode + query + index) % stride == 0
         outputs.append(prediction[:, study.queries][kept])
         for site in sites:
@@ -45,9 +43,7 @@ def _fit(study: Study, resid: Rows, output: Prediction) -> Callable[[Rows], Rows
     whiten = (directions * (variances + 1e-4 * variances.mean() + 1e-12).rsqrt()).to(resid)
     weight, bias = (torch.zeros_like(like, requires_grad=True) for like in (whiten, mean))
     whitened = (resid - mean) @ whiten
-    optimiser = torch.optim.LBFGS(
-        [weight, bias], max_iter=_ITERATIONS, history_size=20, line_search_fn="strong_wolfe"
-    )
+    optimiser = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, history_size=20, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
         reading = study.model.read_out(resid + whitened @ weight + bias)

@@ -43,9 +43,7 @@ def save(model: Model, folder: StrPath) -> Path:
 
 def write_checkpoint(model: Model, folder: Path) -> None:
     """The description goes last: a folder is a checkpoint once it has one."""
-    weights = safetensors.torch.save(
-        {k: v.detach().cpu().contiguous() for k, v in model.state_dict().items()}
-    )
+    weights = safetensors.torch.save({k: v.detach().cpu().contiguous() for k, v in model.state_dict().items()})
     description = {
         "format": FORMAT,
         "mechstat": __version__,
@@ -54,11 +52,7 @@ def write_checkpoint(model: Model, folder: Path) -> None:
         "output": _tagged(model.output, OUTPUTS),
         "task": model.meta.get("task") if model.task is None else describe_task(model.task),
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
-        "meta": {
-            key: value
-            for key, value in model.meta.items()
-            if key not in ("name", "source", "bundled", "task")
-        },
+        "meta": {key: value for key, value in model.meta.items() if key not in ("name", "source", "bundled", "task")},
     }
     write_atomically(folder / WEIGHTS, weights)
     write_atomically(folder / DESCRIPTION, (json.dumps(description, indent=1) + "\n").encode())
@@ -67,11 +61,7 @@ def write_checkpoint(model: Model, folder: Path) -> None:
 def read_checkpoint(folder: Path) -> Model:
     if not (folder / DESCRIPTION).exists():
         latest = snapshots(folder)[-1:]
-        hint = (
-            f"Its run is unfinished: resume it, or load {latest[0]}."
-            if latest
-            else f"It has no {DESCRIPTION}."
-        )
+        hint = f"Its run is unfinished: resume it, or load {latest[0]}." if latest else f"It has no {DESCRIPTION}."
         raise MechstatError(f"{folder} is not a mechstat checkpoint. {hint}")
     try:
         description = json.loads(read_bytes(folder / DESCRIPTION))

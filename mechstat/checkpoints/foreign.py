@@ -22,9 +22,7 @@ def read_foreign(path: Path, config: Any) -> Model:
         return icl_transformer.convert(contents, path)
     if isinstance(contents, Mapping) and hooked_transformer.recognises(contents):
         return hooked_transformer.convert(contents, path, config)
-    found = (
-        f"the keys {list(contents)[:4]}" if isinstance(contents, Mapping) else f"a {type(contents).__name__}"
-    )
+    found = f"the keys {list(contents)[:4]}" if isinstance(contents, Mapping) else f"a {type(contents).__name__}"
     raise MechstatError(
         f"{path} holds {found}, which is neither a HookedTransformer's state dict nor a checkpoint of Chaudhry "
         "and Gadkari's. Build the model in TransformerLens and pass it to mechstat.wrap."
@@ -42,14 +40,10 @@ def _read_tensors(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         return torch.load(path, weights_only=True, map_location="cpu")
     except Exception as error:  # a damaged pickle can raise nearly anything
-        pickled = (
-            re.search(r"GLOBAL ([\w.]+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        )
+        pickled = re.search(r"GLOBAL ([\w.]+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if pickled:
             raise MechstatError(
                 f"{path} holds a pickled {pickled[1]}, and opening that could run any code. Where it is "
                 "trusted, save only tensors and plain values: torch.save(model.state_dict(), path)."
             ) from None
-        raise MechstatError(
-            f"{path} is truncated, damaged or not a checkpoint ({type(error).__name__})."
-        ) from error
+        raise MechstatError(f"{path} is truncated, damaged or not a checkpoint ({type(error).__name__}).") from error

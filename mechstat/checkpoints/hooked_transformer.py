@@ -20,11 +20,14 @@ def recognises(contents: Mapping[str, Any]) -> bool:
 
 def convert(contents: Mapping[str, Any], path: Path, config: Any) -> Model:
     state_dicts = _parts_with(contents, "embed.W_E")
-    require(
-        len(state_dicts) == 1, f"{path} holds {len(state_dicts)} state dicts. Save the one you mean alone."
-    )
+    require(len(state_dicts) == 1, f"{path} holds {len(state_dicts)} state dicts. Save the one you mean alone.")
     weights = state_dicts[0]
     fields = config_fields(_stored_config(contents, path) if config is None else config)
+    # The weights' shapes expose any other wrong size, but they fit every activation equally well.
+    require(
+        fields.get("act_fn") or fields.get("attn_only"),
+        f"The config for {path} doesn't say its act_fn, and the weights can't tell. Add that field.",
+    )
     try:
         vocab, n_outputs = len(weights["embed.W_E"]), len(weights["unembed.b_U"])
         n_ctx = len(weights["pos_embed.W_pos"]) if "pos_embed.W_pos" in weights else fields["n_ctx"]

@@ -79,16 +79,12 @@ def _take_block(theirs: dict[str, Tensor], layer: int, n_heads: int) -> dict[str
     def take(name: str) -> Tensor:
         return theirs.pop(f"transformer.layers.{layer}.{name}")
 
-    weights = rearrange(
-        take("self_attn.in_proj_weight"), "(qkv head d) model -> qkv head model d", qkv=3, head=n_heads
-    )
+    weights = rearrange(take("self_attn.in_proj_weight"), "(qkv head d) model -> qkv head model d", qkv=3, head=n_heads)
     biases = rearrange(take("self_attn.in_proj_bias"), "(qkv head d) -> qkv head d", qkv=3, head=n_heads)
     ours = {
         **{f"attn.W_{name}": weight for name, weight in zip("QKV", weights, strict=True)},
         **{f"attn.b_{name}": bias for name, bias in zip("QKV", biases, strict=True)},
-        "attn.W_O": rearrange(
-            take("self_attn.out_proj.weight"), "model (head d) -> head d model", head=n_heads
-        ),
+        "attn.W_O": rearrange(take("self_attn.out_proj.weight"), "model (head d) -> head d model", head=n_heads),
         "attn.b_O": take("self_attn.out_proj.bias"),
         "mlp.W_in": take("linear1.weight").T,
         "mlp.b_in": take("linear1.bias"),

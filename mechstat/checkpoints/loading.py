@@ -14,12 +14,7 @@ from mechstat.nn.model import Model
 
 
 def load(
-    source: StrPath,
-    *,
-    seed: int | None = None,
-    task: Task | None = None,
-    config: Any = None,
-    device: str = "cpu",
+    source: StrPath, *, seed: int | None = None, task: Task | None = None, config: Any = None, device: str = "cpu"
 ) -> Model:
     """Open a model. No code in the file, or named by it, is ever run.
 
@@ -32,8 +27,7 @@ def load(
         config: For a bare HookedTransformer state dict, its config or a dict of the fields.
     """
     require(
-        isinstance(source, str | Path) or hasattr(source, "__fspath__"),
-        f"Expected a name or a path, not {source!r}.",
+        isinstance(source, str | Path) or hasattr(source, "__fspath__"), f"Expected a name or a path, not {source!r}."
     )
     target, path = pick_device(device), Path(source).expanduser()
     plain_name = isinstance(source, str) and source == path.name and not path.suffix
@@ -42,9 +36,7 @@ def load(
         path, origin = zoo.checkpoint_path(name, seed), {"name": name, "bundled": True}
     else:
         if not path.exists():
-            raise MechstatError(
-                f"There is no file or folder {path}. `mechstat list` shows the bundled models."
-            )
+            raise MechstatError(f"There is no file or folder {path}. `mechstat list` shows the bundled models.")
         require(seed is None, f"seed= picks among a bundled model's seeds, and {path} is one checkpoint.")
         if path.name in (DESCRIPTION, WEIGHTS) and (path.parent / DESCRIPTION).exists():
             path = path.parent

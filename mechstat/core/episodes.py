@@ -19,9 +19,7 @@ class Episodes:
         latents: The hidden parameters that generated each episode.
     """
 
-    def __init__(
-        self, inputs: Mapping[str, Any], targets: Any, latents: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, inputs: Mapping[str, Any], targets: Any, latents: Mapping[str, Any] | None = None) -> None:
         require(isinstance(inputs, Mapping), "inputs must be a dict of tensors, such as {'tokens': ...}.")
         self.inputs = {name: _tensor(name, value) for name, value in inputs.items()}
         self.latents = {name: _tensor(name, value) for name, value in (latents or {}).items()}

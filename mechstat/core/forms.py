@@ -27,6 +27,10 @@ class Form(ABC):
         """For each input that holds class indices, how many classes there are."""
         return {}
 
+    def unseen(self, query: int) -> dict[str, int]:
+        """For each input, the index along its sequence from which a query must not look."""
+        return dict.fromkeys(self.shapes(), query + 1)
+
     def check(self, inputs: Mapping[str, Tensor]) -> None:
         for name, shape in self.shapes().items():
             require(name in inputs, f"{self} needs the input {name!r}; the episodes have {list(inputs)}.")
@@ -61,14 +65,13 @@ class Labelled(Form):
         return 1
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {
-            "context_x": (self.n_context, self.dim),
-            "context_y": (self.n_context,),
-            "query_x": (self.dim,),
-        }
+        return {"context_x": (self.n_context, self.dim), "context_y": (self.n_context,), "query_x": (self.dim,)}
 
     def symbols(self) -> dict[str, int]:
         return {"context_y": self.n_classes}
+
+    def unseen(self, query: int) -> dict[str, int]:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,9 @@ class Pairs(Form):
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {"x": (self.n_points, self.dim), "y": (self.n_points,)}
+
+    def unseen(self, query: int) -> dict[str, int]:
+        return {"x": query + 1, "y": query}
 
 
 FORMS: Mapping[str, type[Form]] = {"labelled": Labelled, "tokens": Tokens, "vectors": Vectors, "pairs": Pairs}

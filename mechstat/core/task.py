@@ -91,9 +91,7 @@ class Task:
 
     def bayes(self, episodes: Episodes) -> Prediction:
         """The exact posterior predictive given only what the model sees."""
-        raise Unavailable(
-            f"{type(self).__name__} has no Bayes predictor. Give it a method bayes(self, episodes)."
-        )
+        raise Unavailable(f"{type(self).__name__} has no Bayes predictor. Give it a method bayes(self, episodes).")
 
     def mixture(self, episodes: Episodes) -> Mixture:
         """The hypotheses that `bayes` averages over, where they differ in complexity."""
@@ -180,9 +178,7 @@ def check_episodes(task: Task, episodes: Episodes) -> None:
     task.output.check(episodes.targets)
 
 
-def sample_blocks(
-    task: Task, n: int, seed: int, purpose: str = "sample", /, **fixed: Any
-) -> Iterator[Episodes]:
+def sample_blocks(task: Task, n: int, seed: int, purpose: str = "sample", /, **fixed: Any) -> Iterator[Episodes]:
     """The episodes of `task.sample(n, seed)`, a block at a time. Another purpose gives other episodes."""
     check_declared(task)
     n = whole_number("The number of episodes", n, 1)

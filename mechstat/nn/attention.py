@@ -74,8 +74,6 @@ class Attention(nn.Module):
         return FactoredMatrix(self.W_Q, self.W_K.mT)
 
 
-def _project(
-    x: HeadInput, W: Float[Tensor, "head d_model d_head"]
-) -> Float[Tensor, "episode position head d_head"]:
+def _project(x: HeadInput, W: Float[Tensor, "head d_model d_head"]) -> Float[Tensor, "episode position head d_head"]:
     inputs = "e p head model" if x.ndim == 4 else "e p model"
     return einsum(x, W, f"{inputs}, head model d -> e p head d")

@@ -46,9 +46,7 @@ class Cache(ActivationCache):
         return Cache(sliced.cache_dict, self.model, sliced.has_batch_dim)
 
     decompose_resid = _needs_a_plain_sum("decompose_resid", "mechstat.direct_attribution")
-    get_full_resid_decomposition = _needs_a_plain_sum(
-        "get_full_resid_decomposition", "mechstat.direct_attribution"
-    )
+    get_full_resid_decomposition = _needs_a_plain_sum("get_full_resid_decomposition", "mechstat.direct_attribution")
     stack_head_results = _needs_a_plain_sum("stack_head_results", "mechstat.direct_attribution")
     stack_neuron_results = _needs_a_plain_sum("stack_neuron_results", "mechstat.direct_attribution")
     logit_attrs = _needs_a_plain_sum("logit_attrs", "mechstat.direct_attribution")

@@ -73,9 +73,7 @@ def resolve(component: Component, model: Subject, layout: Layout) -> Unit:
     site = Site(site_kind(model, component.site), _index("layer", component.layer, model.cfg.n_layers))
     require(component.head is None or site.head_axis, f"The site {component.site!r} has no heads to choose.")
     head = None if component.head is None else _index("head", component.head, model.cfg.n_heads)
-    return Unit(
-        site, head, None if component.positions is None else resolve_positions(component.positions, layout)
-    )
+    return Unit(site, head, None if component.positions is None else resolve_positions(component.positions, layout))
 
 
 def resolve_positions(positions: Positions, layout: Layout) -> tuple[int, ...]:

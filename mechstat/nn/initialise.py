@@ -33,9 +33,7 @@ def initialise(model: "Model", settings: Initialisation, seed: int) -> None:
         # A stream per weight makes copies simple, and keeps a variant's shared weights as in the baseline.
         values = _draw(twin, weights, settings, stream(seed, f"init {twin}"))
         if values is not None:
-            weight.copy_(
-                torch.from_numpy(values * (settings.input_scale if name.startswith("embed.") else 1))
-            )
+            weight.copy_(torch.from_numpy(values * (settings.input_scale if name.startswith("embed.") else 1)))
 
 
 def _draw(

@@ -39,11 +39,7 @@ def run_block(block: Block, resid: Stream, rows: slice = ALL_ROWS, factors: Fact
         resid = resid[:, rows] + attend(block.attn, norm(block.ln1, resid), rows)
     if block.attn_only:
         return resid
-    return (
-        norm(block.ln2, resid + mlp(block, resid))
-        if block.post_norm
-        else resid + mlp(block, norm(block.ln2, resid))
-    )
+    return norm(block.ln2, resid + mlp(block, resid)) if block.post_norm else resid + mlp(block, norm(block.ln2, resid))
 
 
 def norm(layer: nn.Module, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
@@ -83,9 +79,7 @@ def _many_rows(
     return z.transpose(1, 2).flatten(2)
 
 
-def _one_row(
-    attn: Attention, x: Stream, rows: slice, bias: Tensor | None
-) -> Float[Tensor, "episode 1 head_by_d_head"]:
+def _one_row(attn: Attention, x: Stream, rows: slice, bias: Tensor | None) -> Float[Tensor, "episode 1 head_by_d_head"]:
     """With one query it is cheaper to pull it back through W_K, and to apply W_V after averaging."""
     q = (x[:, rows][:, 0] @ attn.W_Q + attn.b_Q[:, None]) / attn.attn_scale  # [head, episode, d_head]
     # b_K adds the same to every score. It stays in so that it has a gradient, as on the hooked path.

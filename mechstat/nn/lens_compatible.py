@@ -86,6 +86,11 @@ class LensCompatible(HookedRootModule):
         return cache, [(name, _on_a_copy(save)) for name, save in forward], backward
 
     def hooks(self, fwd_hooks: Any = (), bwd_hooks: Any = (), *args: Any, **kwargs: Any) -> Any:
+        if self.architecture.post_norm and any(_patches_a_direct_path(hook) for _, hook in fwd_hooks):
+            raise MechstatError(
+                "TransformerLens's direct path patching adds a head's output straight to a later head's input, "
+                "and under post-LayerNorm there are norms in between. Use mechstat.path_patch."
+            )
         forward, backward = (
             [(name, hook) for wanted, hook in pairs for name in self._select(wanted)]
             for pairs in (fwd_hooks, bwd_hooks)
@@ -117,9 +122,7 @@ class LensCompatible(HookedRootModule):
         flag = _FLAG_OF.get(name.rpartition(".")[2])
         return None if flag is None or getattr(self.cfg, flag) else flag
 
-    def tokens_to_residual_directions(
-        self, tokens: int | Int[Tensor, "*batch"]
-    ) -> Float[Tensor, "*batch d_model"]:
+    def tokens_to_residual_directions(self, tokens: int | Int[Tensor, "*batch"]) -> Float[Tensor, "*batch d_model"]:
         """Each output's direction in the normalised stream, with the final norm's gain folded in."""
         gain = getattr(self.ln_final, "w", None)
         return self.W_U.T[tokens] * (1 if gain is None else gain)
@@ -147,3 +150,8 @@ class LensCompatible(HookedRootModule):
 
 def _on_a_copy(save: Callable[..., None]) -> Callable[..., None]:
     return lambda activation, hook: save(activation.detach().clone(), hook=hook)
+
+
+def _patches_a_direct_path(hook: Callable[..., Any]) -> bool:
+    """That tool asks the model nothing that we could refuse, so we know it by the hook that it attaches."""
+    return getattr(hook, "__qualname__", "").startswith("_make_direct_path_hook.")

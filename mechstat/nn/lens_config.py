@@ -47,16 +47,7 @@ _INERT = frozenset(
     use_NTK_by_parts_rope use_yarn_rope window_size
     """.split()  # noqa: SIM905
 )
-_INERT_PREFIXES = (
-    "_",
-    "checkpoint_",
-    "NTK_",
-    "relative_attention_",
-    "rotary_",
-    "tokenizer_",
-    "vision_",
-    "yarn_",
-)
+_INERT_PREFIXES = ("_", "checkpoint_", "NTK_", "relative_attention_", "rotary_", "tokenizer_", "vision_", "yarn_")
 
 _DERIVED = ("attn_scale", "d_vocab", "d_vocab_out", "n_key_value_heads")
 
@@ -65,9 +56,7 @@ def config_fields(cfg: Any) -> dict[str, Any]:
     """The fields of a HookedTransformerConfig, a TransformerBridgeConfig or a dict of them."""
     if isinstance(cfg, Mapping):
         return dict(cfg)
-    require(
-        hasattr(cfg, "d_model"), f"Expected a TransformerLens config or a dict, not {type(cfg).__name__}."
-    )
+    require(hasattr(cfg, "d_model"), f"Expected a TransformerLens config or a dict, not {type(cfg).__name__}.")
     # A field that a later TransformerLens adds is taken to be off while it has its default.
     defaults = {name: p.default for name, p in inspect.signature(type(cfg)).parameters.items()}
     return {
@@ -98,9 +87,7 @@ def to_architecture(fields: Mapping[str, Any], form: Form, output: Output) -> Ar
         "attn_scale": (-1.0, math.sqrt(architecture.head_width)),
         "n_key_value_heads": (None, architecture.n_heads),
     }
-    refused = [
-        f"{name}={fields[name]!r}" for name in allowed if name in fields and fields[name] not in allowed[name]
-    ]
+    refused = [f"{name}={fields[name]!r}" for name in allowed if name in fields and fields[name] not in allowed[name]]
     if refused:
         raise MechstatError(
             f"mechstat.Model can't honour {', '.join(refused)}. "
@@ -128,7 +115,7 @@ def _is_known(name: str) -> bool:
 
 def to_lens_config(architecture: Architecture, form: Form, output: Output) -> TransformerBridgeConfig:
     """The `cfg` that TransformerLens's tools read. Both supported lines have this class."""
-    return TransformerBridgeConfig(
+    cfg = TransformerBridgeConfig(
         n_layers=architecture.n_layers,
         d_model=architecture.d_model,
         n_heads=architecture.n_heads,
@@ -138,11 +125,13 @@ def to_lens_config(architecture: Architecture, form: Form, output: Output) -> Tr
         d_vocab=form.vocab if isinstance(form, Tokens) else -1,
         d_vocab_out=output.width,
         act_fn=architecture.act_fn,
-        normalization_type=None
-        if architecture.normalization_type == "none"
-        else architecture.normalization_type,
+        normalization_type=None if architecture.normalization_type == "none" else architecture.normalization_type,
         eps=architecture.eps,
         attention_dir=architecture.attention_dir,
         attn_only=architecture.attn_only,
         device="cpu",
     )
+    # With these, `Model.from_config(model.cfg, task)` builds the same architecture and not a look-alike.
+    for name in ("norm_placement", "label_binding", "positions", "relative_positions"):
+        setattr(cfg, name, getattr(architecture, name))
+    return cfg

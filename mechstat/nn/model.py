@@ -37,9 +37,7 @@ class Model(LensCompatible, Subject):
     Get one from `mechstat.load`, `mechstat.train` or `Model.from_config`.
     """
 
-    def __init__(
-        self, architecture: Architecture, form: Form, output: Output, task: Task | None = None
-    ) -> None:
+    def __init__(self, architecture: Architecture, form: Form, output: Output, task: Task | None = None) -> None:
         super().__init__()
         _check_size(architecture)
         self.task, self.output, self.meta = task, output, {}
@@ -48,9 +46,7 @@ class Model(LensCompatible, Subject):
         self.architecture = architecture = architecture.model_copy(update={"n_ctx": n_ctx})
         self.cfg = to_lens_config(architecture, form, output)
         self.hook_embed = HookPoint()
-        self.pos_embed = (
-            PosEmbed(n_ctx, architecture.d_model) if architecture.positions == "learned" else None
-        )
+        self.pos_embed = PosEmbed(n_ctx, architecture.d_model) if architecture.positions == "learned" else None
         if self.pos_embed is not None:
             self.hook_pos_embed = HookPoint()
         self.blocks = nn.ModuleList(Block(architecture, self.cfg) for _ in range(architecture.n_layers))
@@ -86,13 +82,9 @@ class Model(LensCompatible, Subject):
         """One row per evaluation during training. Empty for a model that mechstat didn't train."""
         return pd.DataFrame(self.meta.get("history", []))
 
-    def forward(
-        self, inputs: Input, return_type: str | None = "logits"
-    ) -> Float[Tensor, "episode position out"]:
+    def forward(self, inputs: Input, return_type: str | None = "logits") -> Float[Tensor, "episode position out"]:
         """The output at every position, with every hook live. `predict` gives it at the queries."""
-        require(
-            return_type in ("logits", None), "This model returns logits. For losses, use mechstat.evaluate."
-        )
+        require(return_type in ("logits", None), "This model returns logits. For losses, use mechstat.evaluate.")
         resid = self._embed(self.to_tokens(inputs))
         for block in self.blocks:
             resid = block(resid)
@@ -116,9 +108,7 @@ class Model(LensCompatible, Subject):
         tokens = self.to_tokens(episodes)
         return self.resume(self._embed(tokens), 0, self.layout(episodes).queries, self._factors(tokens))
 
-    def resume(
-        self, resid: Stream, layer: int, queries: slice, factors: lean.Factors | None = None
-    ) -> Prediction:
+    def resume(self, resid: Stream, layer: int, queries: slice, factors: lean.Factors | None = None) -> Prediction:
         """Run on from the stream entering a layer. A block that nobody watches takes the lean path."""
         if lean.is_hooked(self.ln_final) or lean.is_hooked(self.unembed):
             for block in self.blocks[layer:]:
@@ -153,9 +143,7 @@ class Model(LensCompatible, Subject):
     def label_circuit(self) -> tuple[Float[Tensor, "out d_model"], Float[Tensor, "out d_model"]]:
         labels, readouts = self.embed.label_directions().detach(), self.output.centre(self.W_U.detach()).T
         if labels.shape != readouts.shape:
-            raise Unavailable(
-                "This model's outputs are not its input labels or tokens, so no label is copied."
-            )
+            raise Unavailable("This model's outputs are not its input labels or tokens, so no label is copied.")
         return labels, readouts
 
     def input_directions(self) -> tuple[list[str], Float[Tensor, "feature d_model"]]:

@@ -23,9 +23,7 @@ def stationary(transitions: Transitions) -> Float[Tensor, " state"]:
     return solution.masked_fill(solution < 1e-14, 0)
 
 
-def beliefs(
-    tokens: Int[Tensor, "episode position"], transitions: Transitions, window: int | None = None
-) -> Beliefs:
+def beliefs(tokens: Int[Tensor, "episode position"], transitions: Transitions, window: int | None = None) -> Beliefs:
     """The posterior over the state after each token, from all tokens so far or the last `window`.
 
     It is NaN once the tokens are impossible.

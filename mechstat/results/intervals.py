@@ -58,9 +58,7 @@ class Smooth:
         rank = round(TAIL * (_RESAMPLES + 1))
         student = t_quantile(len(terms))
         # With a handful of episodes, many resamples have no spread at all and their pivots mean nothing.
-        upper, lower = (
-            p.where(p.abs() < 1e3, student).clamp_min(0) for p in (pivots[-rank], -pivots[rank - 1])
-        )
+        upper, lower = (p.where(p.abs() < 1e3, student).clamp_min(0) for p in (pivots[-rank], -pivots[rank - 1]))
         return torch.stack([value, value - upper * error, value + lower * error], -1).clamp(*self.bounds)
 
 

@@ -12,9 +12,7 @@ from mechstat.results.intervals import Smooth
 spearman = Smooth(lambda totals: totals[..., 0] / totals[..., 1], (-1, 1))
 
 
-def spearman_terms(
-    a: Float[Tensor, "episode point"], b: Float[Tensor, "episode point"]
-) -> Float[Tensor, "episode 2"]:
+def spearman_terms(a: Float[Tensor, "episode point"], b: Float[Tensor, "episode point"]) -> Float[Tensor, "episode 2"]:
     """Terms whose ratio is the correlation, and whose spread is that of its influence function.
 
     A point moves the correlation through its own ranks and by shifting the ranks of all points above it.
@@ -36,9 +34,7 @@ def spearman_terms(
     return torch.stack([linearised.sum(1), usable.sum(1).double()], -1)
 
 
-def _centred_mid_ranks(
-    values: Float[Tensor, " point"], shares: Float[Tensor, " point"]
-) -> Float[Tensor, " point"]:
+def _centred_mid_ranks(values: Float[Tensor, " point"], shares: Float[Tensor, " point"]) -> Float[Tensor, " point"]:
     distinct, level = values.unique(return_inverse=True)
     mass = shares.new_zeros(len(distinct)).index_add(0, level, shares)
     return (mass.cumsum(0) - mass / 2 - 0.5)[level]

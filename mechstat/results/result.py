@@ -78,9 +78,7 @@ class Result:
                 {name: storage.unpack(table) for name, table in contents["data"].items()},
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise MechstatError(
-                f"{path} is damaged, or is not a saved mechstat result: {error!r}."
-            ) from error
+            raise MechstatError(f"{path} is damaged, or is not a saved mechstat result: {error!r}.") from error
 
     def export(self, path: StrPath, view: str | None = None) -> Path:
         """Write the table as .csv, or a figure as .html or, with the `export` extra, .pdf, .svg or .png."""
@@ -108,20 +106,12 @@ class Result:
         meta = self.meta
         sample = f", {meta['n']:,} episodes" if meta.get("n") else ""
         subject = f" of {meta['model']}" if "model" in meta else ""
-        return (
-            f"{meta.get('analysis', 'Result')}{subject}"
-            + (f" on {meta['task']}" if "task" in meta else "")
-            + sample
-        )
+        return f"{meta.get('analysis', 'Result')}{subject}" + (f" on {meta['task']}" if "task" in meta else "") + sample
 
 
 def _image(figure: go.Figure, file_type: str) -> bytes:
-    require(
-        find_spec("kaleido"), f"Writing {file_type.upper()} needs kaleido. Install mechstat's `export` extra."
-    )
+    require(find_spec("kaleido"), f"Writing {file_type.upper()} needs kaleido. Install mechstat's `export` extra.")
     try:
         return bytes(figure.to_image(format=file_type, width=760, scale=2 if file_type == "png" else 1))
     except RuntimeError as error:
-        raise MechstatError(
-            f"kaleido, which needs Chrome or Chromium, couldn't draw the figure: {error}"
-        ) from error
+        raise MechstatError(f"kaleido, which needs Chrome or Chromium, couldn't draw the figure: {error}") from error

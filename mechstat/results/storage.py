@@ -11,9 +11,7 @@ def pack(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def unpack(columns: list[dict[str, Any]]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {column["name"]: _unpack_column(column["type"], column["values"]) for column in columns}
-    )
+    return pd.DataFrame({column["name"]: _unpack_column(column["type"], column["values"]) for column in columns})
 
 
 def _pack_column(name: str, column: pd.Series) -> dict[str, Any]:

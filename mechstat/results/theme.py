@@ -21,14 +21,7 @@ _AXIS = {
 TEMPLATE = go.layout.Template(
     layout={
         "font": {"family": "system-ui, 'Segoe UI', Helvetica, Arial, sans-serif", "size": 12, "color": INK},
-        "title": {
-            "x": 0.01,
-            "xref": "container",
-            "y": 1,
-            "yanchor": "top",
-            "pad": {"t": 12},
-            "font": {"size": 15},
-        },
+        "title": {"x": 0.01, "xref": "container", "y": 1, "yanchor": "top", "pad": {"t": 12}, "font": {"size": 15}},
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
         "colorway": COLOURS,
@@ -36,14 +29,7 @@ TEMPLATE = go.layout.Template(
         "yaxis": _AXIS,
         "hovermode": "closest",
         "margin": {"l": 10, "r": 16, "t": 56, "b": 10},
-        "legend": {
-            "orientation": "h",
-            "x": 0,
-            "y": 0,
-            "xref": "container",
-            "yref": "container",
-            "yanchor": "bottom",
-        },
+        "legend": {"orientation": "h", "x": 0, "y": 0, "xref": "container", "yref": "container", "yanchor": "bottom"},
     }
 )
 

@@ -21,10 +21,7 @@ class Series(NamedTuple):
 
 
 def _names(table: pd.DataFrame, columns: tuple[str, ...]) -> list[str]:
-    return [
-        figure_text(label({str(k): v for k, v in row.items()}))
-        for row in table[list(columns)].to_dict("records")
-    ]
+    return [figure_text(label({str(k): v for k, v in row.items()})) for row in table[list(columns)].to_dict("records")]
 
 
 def _hover(table: pd.DataFrame, columns: tuple[str, ...], series: Series) -> dict[str, Any]:
@@ -39,13 +36,7 @@ def _finite(values: pd.Series) -> np.ndarray:
 
 def _error_bars(table: pd.DataFrame, series: Series) -> dict[str, Any]:
     above, below = _finite(table["high"] - table["value"]), _finite(table["value"] - table["low"])
-    return {
-        "array": above,
-        "arrayminus": below,
-        "color": theme.colour(series.number),
-        "thickness": 1.5,
-        "width": 3,
-    }
+    return {"array": above, "arrayminus": below, "color": theme.colour(series.number), "thickness": 1.5, "width": 3}
 
 
 def _seeds(table: pd.DataFrame) -> Iterator[tuple[bool, pd.DataFrame]]:
@@ -106,9 +97,7 @@ def _lines(chart: Chart, table: pd.DataFrame, series: Series, whole: pd.DataFram
 
 def _heatmap(chart: Chart, table: pd.DataFrame, series: Series, whole: pd.DataFrame) -> list[go.Heatmap]:
     x, y = (
-        table[name].tolist()
-        if pd.api.types.is_numeric_dtype(table[name])
-        else list(map(figure_text, table[name]))
+        table[name].tolist() if pd.api.types.is_numeric_dtype(table[name]) else list(map(figure_text, table[name]))
         for name in chart.axes
     )
     text = "%{z:.2f}" if len(set(x)) <= _MAX_CELLS_WITH_TEXT else None
@@ -125,9 +114,7 @@ def _scatter(chart: Chart, table: pd.DataFrame, series: Series, whole: pd.DataFr
     if "fitted" in table:
         ends = table.iloc[[int(x.argmin()), int(x.argmax())]]
         line = {"color": theme.colour(1), "width": 2}
-        marks.append(
-            go.Scatter(x=ends[chart.axes[0]], y=ends["fitted"], mode="lines", line=line, showlegend=False)
-        )
+        marks.append(go.Scatter(x=ends[chart.axes[0]], y=ends["fitted"], mode="lines", line=line, showlegend=False))
     return marks
 
 
@@ -183,9 +170,7 @@ def _lines_axes(figure: go.Figure, chart: Chart, table: pd.DataFrame) -> None:
 def _heatmap_axes(figure: go.Figure, chart: Chart, table: pd.DataFrame) -> None:
     limit = float(np.nanmax(np.abs(_finite(table["value"])), initial=1e-6))
     bar = {"title": {"text": figure_text(chart.value_title), "side": "right"}, "thickness": 10}
-    figure.update_layout(
-        coloraxis={"colorscale": theme.DIVERGING, "cmin": -limit, "cmax": limit, "colorbar": bar}
-    )
+    figure.update_layout(coloraxis={"colorscale": theme.DIVERGING, "cmin": -limit, "cmax": limit, "colorbar": bar})
     for index, update in enumerate((figure.update_xaxes, figure.update_yaxes)):
         ticks = {"dtick": 1} if table[chart.axes[index]].nunique() <= 12 else {}
         update(title_text=_axis_title(chart, index), showgrid=False, **ticks)

@@ -12,8 +12,7 @@ from mechstat.core.errors import require, whole_number
 
 def ascending(name: str, levels: tuple[int, ...]) -> tuple[int, ...]:
     require(
-        levels and len(set(levels)) == len(levels),
-        f"{name} must list one or more values, each once, not {levels}.",
+        levels and len(set(levels)) == len(levels), f"{name} must list one or more values, each once, not {levels}."
     )
     return tuple(sorted(levels))
 

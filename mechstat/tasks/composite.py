@@ -62,9 +62,7 @@ class Composite(Task):
         precision = torch.from_numpy(rng.gamma(self.precision_shape, 1 / self.precision_shape, (n, 2)))
         sigma = pinned("sigma", sigma, precision.rsqrt())
         require((sigma > 0).all(), "A pinned sigma must be positive.")
-        means = pinned(
-            "means", means, self.mean_std * sigma[..., None] * standard_normal(rng, n, 2, self.dim)
-        )
+        means = pinned("means", means, self.mean_std * sigma[..., None] * standard_normal(rng, n, 2, self.dim))
         context_y = rng.permuted(np.tile([0, 1], (n, self.n_context // 2)), axis=1)
         y = torch.from_numpy(np.hstack([context_y, rng.integers(2, size=(n, 1))]))
         noise = standard_normal(rng, n, self.n_context + 1, self.dim)
@@ -72,9 +70,7 @@ class Composite(Task):
         return assemble(x, y, {"means": means, "sigma": sigma})
 
     def oracle(self, episodes: Episodes) -> Prediction:
-        return _classify(
-            episodes, episodes.latents["means"].double(), episodes.latents["sigma"].double() ** 2
-        )
+        return _classify(episodes, episodes.latents["means"].double(), episodes.latents["sigma"].double() ** 2)
 
     def bayes(self, episodes: Episodes) -> Prediction:
         summary = _summary(episodes)

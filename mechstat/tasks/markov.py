@@ -14,13 +14,8 @@ from mechstat.core.errors import MechstatError, require
 from mechstat.core.forms import Tokens
 from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Categorical, Prediction
-from mechstat.core.task import Counterfactual, Mixture, Predictor, Statistic, Task
-from mechstat.oracles.markov import (
-    chain_probabilities,
-    ngram_counts,
-    ngram_log_probabilities,
-    table_order,
-)
+from mechstat.core.task import Counterfactual, Interchange, Mixture, Predictor, Statistic, Task
+from mechstat.oracles.markov import chain_probabilities, ngram_counts, ngram_log_probabilities, table_order
 from mechstat.oracles.mixtures import log_posterior, running_evidence
 from mechstat.tasks._levels import ascending, other_level, pinned_level, uniform_prior
 
@@ -74,14 +69,12 @@ class Markov(Task):
         return chain_probabilities(_tokens(episodes), order, transitions)[:, 1:].log()
 
     def bayes(self, episodes: Episodes) -> Prediction:
-        mixture = self.mixture(episodes)
-        return (log_posterior(mixture)[..., None] + mixture.predictions).exp().sum(2).log()
+        return _average(self.mixture(episodes))
 
     def mixture(self, episodes: Episodes) -> Mixture:
         tokens = _tokens(episodes)
         predictions = torch.stack(
-            [ngram_log_probabilities(tokens, order, self.vocab, self.concentration) for order in self.orders],
-            2,
+            [ngram_log_probabilities(tokens, order, self.vocab, self.concentration) for order in self.orders], 2
         )
         log_predictive = predictions[:, :-1].take_along_dim(tokens[..., None, None], -1)[..., 0]
         return Mixture(
@@ -110,6 +103,12 @@ class Markov(Task):
         if len(self.orders) == 1:
             return {"resample_chain": self._resample_chain}
         return {"resample_chain": self._resample_chain, "resample_order": self._resample_order}
+
+    def interchanges(self) -> dict[str, Interchange]:
+        return {"order_posterior": self._with_posterior} if len(self.orders) > 1 else {}
+
+    def _with_posterior(self, base: Episodes, source: Episodes) -> Prediction:
+        return _average(self.mixture(base)._replace(log_evidence=self.mixture(source).log_evidence))
 
     def _limit(self, order: int) -> None:
         # Order 64 is past the limit for any vocabulary, and the cap keeps the power itself small.
@@ -167,15 +166,17 @@ class Markov(Task):
         return _assemble(torch.cat([tokens, target], 1), orders, tables)
 
 
+def _average(mixture: Mixture) -> Prediction:
+    return (log_posterior(mixture)[..., None] + mixture.predictions).exp().sum(2).log()
+
+
 def _tokens(episodes: Episodes) -> Int[Tensor, "episode position"]:
     return episodes.inputs["tokens"].long()
 
 
 def _assemble(sequence: Int[Tensor, "episode position"], orders: Orders, tables: Transitions) -> Episodes:
     # The copy keeps an edit to the tokens from changing the targets.
-    return Episodes(
-        {"tokens": sequence[:, :-1].clone()}, sequence[:, 1:], {"order": orders, "transitions": tables}
-    )
+    return Episodes({"tokens": sequence[:, :-1].clone()}, sequence[:, 1:], {"order": orders, "transitions": tables})
 
 
 def _walk(

@@ -13,17 +13,10 @@ from mechstat.core.episodes import Episodes
 from mechstat.core.forms import Labelled
 from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Binary, Prediction
-from mechstat.core.task import Counterfactual, Predictor, Statistic, Task
+from mechstat.core.task import Counterfactual, Interchange, Predictor, Statistic, Task
 from mechstat.oracles.classifiers import class_means
 from mechstat.oracles.mean_shift import mean_shift_bayes, mean_shift_llr
-from mechstat.tasks._labelled import (
-    all_points,
-    assemble,
-    observed,
-    pinned,
-    standard_normal,
-    two_class_estimators,
-)
+from mechstat.tasks._labelled import all_points, assemble, observed, pinned, standard_normal, two_class_estimators
 
 
 class MeanShift(Task):
@@ -79,6 +72,25 @@ class MeanShift(Task):
             "flip_query": self._flip_query,
             "resample_query": self._resample_query,
         }
+
+    def interchanges(self) -> dict[str, Interchange]:
+        return {
+            "mean_difference": self._with_mean_difference,
+            "centroid": self._with_centroid,
+            "centred_query": self._with_centred_query,
+        }
+
+    def _with_mean_difference(self, base: Episodes, source: Episodes) -> Prediction:
+        """The source's labelled cloud, moved onto the base's centroid."""
+        context_x = source.inputs["context_x"] + (_centroid(base) - _centroid(source))[:, None]
+        return self.bayes(base.replace(context_x=context_x, context_y=source.inputs["context_y"]))
+
+    def _with_centroid(self, base: Episodes, source: Episodes) -> Prediction:
+        context_x = base.inputs["context_x"] + (_centroid(source) - _centroid(base))[:, None]
+        return self.bayes(base.replace(context_x=context_x))
+
+    def _with_centred_query(self, base: Episodes, source: Episodes) -> Prediction:
+        return self.bayes(base.replace(query_x=source.inputs["query_x"] - _centroid(source) + _centroid(base)))
 
     def _draw_mu(self, n: int, rng: np.random.Generator) -> Float[Tensor, "episode dim"]:
         return F.normalize(standard_normal(rng, n, self.dim), dim=-1)

@@ -15,7 +15,7 @@ from mechstat.core.errors import require
 from mechstat.core.forms import Pairs
 from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Prediction, Real
-from mechstat.core.task import Counterfactual, Mixture, Predictor, Statistic, Task
+from mechstat.core.task import Counterfactual, Interchange, Mixture, Predictor, Statistic, Task
 from mechstat.oracles.mixtures import log_posterior, running_evidence
 from mechstat.oracles.regression import (
     JITTER,
@@ -80,8 +80,7 @@ class Regression(Task):
         return _signal(episodes.inputs["x"], episodes.latents["w"])[..., None]
 
     def bayes(self, episodes: Episodes) -> Prediction:
-        mixture = self.mixture(episodes)
-        return (log_posterior(mixture).exp()[..., None] * mixture.predictions).sum(2)
+        return _average(self.mixture(episodes))
 
     def mixture(self, episodes: Episodes) -> Mixture:
         x, y = _observed(episodes)
@@ -112,6 +111,12 @@ class Regression(Task):
     def counterfactuals(self) -> dict[str, Counterfactual]:
         changes: dict[str, Counterfactual] = {"resample_w": self._resample_w, "negate_w": self._negate_w}
         return changes if len(self._dims) == 1 else {**changes, "resample_dim": self._resample_dim}
+
+    def interchanges(self) -> dict[str, Interchange]:
+        return {"dim_posterior": self._with_posterior} if len(self._dims) > 1 else {}
+
+    def _with_posterior(self, base: Episodes, source: Episodes) -> Prediction:
+        return _average(self.mixture(base)._replace(log_evidence=self.mixture(source).log_evidence))
 
     @property
     def _dims(self) -> tuple[int, ...]:
@@ -156,6 +161,10 @@ class Regression(Task):
         # With no noise the residual is only rounding, which shouldn't pile up.
         noise = y - _signal(x, episodes.latents["w"]) if self.noise_std else torch.zeros_like(y)
         return _assemble(x, noise, active, w)
+
+
+def _average(mixture: Mixture) -> Prediction:
+    return (log_posterior(mixture).exp()[..., None] * mixture.predictions).sum(2)
 
 
 def _assemble(x: Inputs, noise: Responses, active: Int[Tensor, " episode"], w: Weights) -> Episodes:

@@ -54,9 +54,7 @@ class Sequential(Task):
     def bayes(self, episodes: Episodes) -> Prediction:
         return self._increments(episodes).cumsum(1)[..., None]
 
-    def stopping(
-        self, logits: Any, episodes: Episodes, false_alarm: float = 0.05, miss: float = 0.05
-    ) -> pd.DataFrame:
+    def stopping(self, logits: Any, episodes: Episodes, false_alarm: float = 0.05, miss: float = 0.05) -> pd.DataFrame:
         """Stop where `logits` first cross Wald's boundaries for these error levels.
 
         With `task.bayes(episodes)` as the logits, this is Wald's test itself.

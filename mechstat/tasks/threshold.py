@@ -90,9 +90,7 @@ class Threshold(Task):
         ones = y.double().sum(1)
         return strength * self.prior + ones, strength * (1 - self.prior) + (y.shape[1] - ones)
 
-    def _draw_rate(
-        self, y: Int[Tensor, "episode point"], rng: np.random.Generator
-    ) -> Float[Tensor, " episode"]:
+    def _draw_rate(self, y: Int[Tensor, "episode point"], rng: np.random.Generator) -> Float[Tensor, " episode"]:
         """A rate for each episode, given some labels."""
         if self.prior_strength is None:
             return torch.full((len(y),), self.prior, dtype=torch.float64)

@@ -13,16 +13,9 @@ from mechstat.core.errors import require
 from mechstat.core.forms import Labelled
 from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Binary, Prediction
-from mechstat.core.task import Counterfactual, Predictor, Statistic, Task
+from mechstat.core.task import Counterfactual, Interchange, Predictor, Statistic, Task
 from mechstat.oracles.variance import class_energies, variance_bayes, variance_llr
-from mechstat.tasks._labelled import (
-    all_points,
-    assemble,
-    observed,
-    pinned,
-    standard_normal,
-    two_class_estimators,
-)
+from mechstat.tasks._labelled import all_points, assemble, observed, pinned, standard_normal, two_class_estimators
 
 
 class Variance(Task):
@@ -75,6 +68,13 @@ class Variance(Task):
             "resample_sigmas": lambda episodes, rng: _rescaled(episodes, self._draw_sigma(len(episodes), rng)),
             "flip_query": self._flip_query,
             "resample_query": self._resample_query,
+        }
+
+    def interchanges(self) -> dict[str, Interchange]:
+        # Bayes sees the query only through its squared norm, and the context only through its energies.
+        return {
+            "squared_norm": lambda base, source: self.bayes(base.replace(query_x=source.inputs["query_x"])),
+            "class_variances": lambda base, source: self.bayes(source.replace(query_x=base.inputs["query_x"])),
         }
 
     def _draw_sigma(self, n: int, rng: np.random.Generator) -> Float[Tensor, "episode 2"]:

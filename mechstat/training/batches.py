@@ -51,17 +51,13 @@ def task_at(plan: Plan, step: int) -> Task:
 def training_batch(plan: Plan, step: int) -> Batch:
     training = plan.recipe.training
     rng = stream(training.seed, "train", step)
-    return _draw(
-        task_at(plan, step), training.batch_size, rng, plan.recipe.corruption, training.targets == "exact"
-    )
+    return _draw(task_at(plan, step), training.batch_size, rng, plan.recipe.corruption, training.targets == "exact")
 
 
 def validation_batch(plan: Plan, task: Task) -> Batch:
     """The same episodes for every seed, so that their histories compare."""
     corruption = Corruption(shuffle=plan.recipe.corruption.shuffle)
-    return _draw(
-        task, plan.recipe.training.eval_episodes, stream(0, "validate"), corruption, has(task, "bayes")
-    )
+    return _draw(task, plan.recipe.training.eval_episodes, stream(0, "validate"), corruption, has(task, "bayes"))
 
 
 def _draw(task: Task, n: int, rng: np.random.Generator, corruption: Corruption, with_bayes: bool) -> Batch:

@@ -34,9 +34,7 @@ class Muon(torch.optim.Optimizer):
             for (group, _), update in zip(pairs, updates, strict=True):
                 for weight, part in zip(group["params"], update.chunk(len(group["params"]), 1), strict=True):
                     view = weight.movedim(group["stream_axis"], 0)
-                    view.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
-                        part.view(view.shape), alpha=group["lr"]
-                    )
+                    view.mul_(1 - group["lr"] * group["weight_decay"]).sub_(part.view(view.shape), alpha=group["lr"])
 
     def _nesterov(self, weight: Tensor) -> Tensor:
         assert weight.grad is not None

@@ -13,12 +13,7 @@ from mechstat.training.recipe import Training
 from mechstat.training.schedule import schedule
 
 # A block's matrices as Muon sees them, and the axis of each that meets the residual stream.
-_MATRICES = {
-    ("attn.W_Q", "attn.W_K", "attn.W_V"): 1,
-    ("attn.W_O",): 2,
-    ("mlp.W_in",): 0,
-    ("mlp.W_out",): 1,
-}
+_MATRICES = {("attn.W_Q", "attn.W_K", "attn.W_V"): 1, ("attn.W_O",): 2, ("mlp.W_in",): 0, ("mlp.W_out",): 1}
 
 
 class Optimisers:
@@ -36,9 +31,7 @@ class Optimisers:
         shared: dict[str, Any] = {"lr": training.lr, "weight_decay": training.weight_decay}
         self.members: list[torch.optim.Optimizer] = []
         if remaining:
-            self.members.append(
-                torch.optim.AdamW(remaining.values(), betas=training.betas, fused=True, **shared)
-            )
+            self.members.append(torch.optim.AdamW(remaining.values(), betas=training.betas, fused=True, **shared))
         if matrices:
             self.members.append(Muon(matrices, **shared))
 

@@ -29,9 +29,7 @@ class Plan:
         return self.recipe.model_dump(mode="json") | {"task": {"name": task["name"], **task["parameters"]}}
 
 
-def read_plan(
-    source: RecipeSource, overrides: Mapping[str, Any] | None = None, task: Task | None = None
-) -> Plan:
+def read_plan(source: RecipeSource, overrides: Mapping[str, Any] | None = None, task: Task | None = None) -> Plan:
     """`task`, if given, takes the place of the recipe's own."""
     if isinstance(source, Mapping):
         values, what, folder = copy.deepcopy(dict(source)), "The recipe", Path()
@@ -72,9 +70,7 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads("\n".join(contents.decode(encoding).replace("\r\n", "\n").split("\r")))
     except UnicodeDecodeError as error:
-        raise MechstatError(
-            f"The recipe {path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
-        ) from None
+        raise MechstatError(f"The recipe {path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise MechstatError(f"The recipe {path} is not valid TOML: {error}.") from None
 

@@ -40,9 +40,7 @@ class RunFolder:
             stored = json.loads(read_bytes(self.path / RECIPE))
             check_format(f"The run in {self.path}", stored["format"], FORMAT)
         except (ValueError, KeyError, TypeError) as error:
-            raise MechstatError(
-                f"{self.path / RECIPE} is damaged, or is not mechstat's: {error!r}."
-            ) from error
+            raise MechstatError(f"{self.path / RECIPE} is damaged, or is not mechstat's: {error!r}.") from error
         # Parsing fills in any key that was added since the run began.
         theirs = _flatten(Recipe.parse(stored, str(self.path / RECIPE)).model_dump(mode="json"))
         ours = _flatten(self.recipe)
@@ -52,8 +50,7 @@ class RunFolder:
             if theirs.get(key) != ours.get(key)
         ]
         require(
-            not differences,
-            f"{self.path} holds a different run: {'; '.join(differences[:4])}. Choose another folder.",
+            not differences, f"{self.path} holds a different run: {'; '.join(differences[:4])}. Choose another folder."
         )
 
     @contextmanager
@@ -66,9 +63,7 @@ class RunFolder:
             try:
                 lock.acquire(timeout=0)
             except filelock.Timeout:
-                raise MechstatError(
-                    f"Another process is training in {self.path}. Wait for it, or stop it."
-                ) from None
+                raise MechstatError(f"Another process is training in {self.path}. Wait for it, or stop it.") from None
         try:
             self.check()  # again: another run may have begun and ended before we held the lock
             for leftover in list(self.path.rglob(f".*{PARTIAL_SUFFIX}")):

@@ -41,6 +41,17 @@ def train(
     return run_plan(read_plan(recipe, overrides, task), Path(out).expanduser(), device, progress)
 
 
+def rehearse(
+    recipe: RecipeSource, out: StrPath | None, overrides: Mapping[str, Any], device: str | None
+) -> dict[str, Any]:
+    """Check all that `train` would, write nothing, and return the recipe with its defaults filled in."""
+    plan = read_plan(recipe, overrides)
+    Trainer(plan, pick_device(device))
+    if out is not None:
+        RunFolder(Path(out).expanduser(), plan.describe()).check()
+    return plan.describe()
+
+
 def run_plan(plan: Plan, out: Path, device: str | None, progress: bool) -> Model:
     trainer = Trainer(plan, pick_device(device))
     folder = RunFolder(out, plan.describe())
@@ -68,15 +79,18 @@ def _loop(trainer: Trainer, folder: RunFolder, progress: bool) -> None:
                 trainer.train_step()
                 bar.advance(line)
                 if trainer.step % training.eval_every == 0 or trainer.step == training.steps:
-                    bar.update(line, description=_status(trainer.evaluate(time.monotonic() - began)))
+                    bar.update(line, description=status(trainer.evaluate(time.monotonic() - began)))
                     _snapshot(trainer, folder)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"Train into {folder.path} again to resume from the last snapshot.")
+            raise
         except Diverged as error:
             survivors = snapshots(folder.path)
             kept = f" The last good snapshot is {survivors[-1]}." if survivors else ""
             raise MechstatError(f"{error}{kept} Lower training.lr, and train into another folder.") from None
 
 
-def _status(row: Row) -> str:
+def status(row: Row) -> str:
     floor = f" (Bayes {row['bayes_loss']:.4f})" if "bayes_loss" in row else ""
     return f"loss {row['loss']:.4f}{floor}"
 

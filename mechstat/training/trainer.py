@@ -71,11 +71,7 @@ class Trainer:
     def evaluate(self, seconds: float) -> Row:
         """Add a row to the history, and remember the weights if they are the best so far."""
         training, output = self.plan.recipe.training, self.plan.task.output
-        row: Row = {
-            "step": self.step,
-            "episodes": self.step * training.batch_size,
-            "seconds": round(seconds, 1),
-        }
+        row: Row = {"step": self.step, "episodes": self.step * training.batch_size, "seconds": round(seconds, 1)}
         row |= {name: sum(values) / len(values) for name, values in self._recent.items()}
         self._recent.clear()
         for prefix, (episodes, bayes) in self._validation.items():
@@ -101,9 +97,7 @@ class Trainer:
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         parts = {"weights": self.model.state_dict(), "best": self.best, "optimiser": self.optimisers.state()}
-        tensors = {
-            f"{part}:{name}": value for part, values in parts.items() for name, value in values.items()
-        }
+        tensors = {f"{part}:{name}": value for part, values in parts.items() for name, value in values.items()}
         return tensors, {"step": self.step, "history": self.history}
 
     def load_state(self, tensors: Mapping[str, Tensor], progress: Mapping[str, Any]) -> None:

@@ -19,9 +19,7 @@ RULES = {
     "kernel_scaled": lambda x, y, query: smoothed(x, y, query, 32**-0.5),
     "kernel_centred": lambda x, y, query: smoothed(x - x.mean(0), y, query - x.mean(0)),
     "lda": lambda x, y, query: likelihood_ratio(query, lambda c: stats.norm(x[y == c].mean(0))),
-    "qda": lambda x, y, query: likelihood_ratio(
-        query, lambda c: stats.norm(0, np.mean(x[y == c] ** 2) ** 0.5)
-    ),
+    "qda": lambda x, y, query: likelihood_ratio(query, lambda c: stats.norm(0, np.mean(x[y == c] ** 2) ** 0.5)),
 }
 
 

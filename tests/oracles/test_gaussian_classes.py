@@ -26,9 +26,7 @@ def test_multi_class_against_integration_over_the_means():
         np.testing.assert_allclose(task.bayes(episodes)[i, 0].exp(), predictive / predictive.sum())
         expected = special.log_softmax(stats.norm.logpdf(query, centres).sum(1))
         np.testing.assert_allclose(task.estimators()["plug_in_posterior"](episodes)[i, 0], expected)
-        np.testing.assert_allclose(
-            task.estimators()["dot_product"](episodes)[i, 0], centres @ query, atol=1e-9
-        )
+        np.testing.assert_allclose(task.estimators()["dot_product"](episodes)[i, 0], centres @ query, atol=1e-9)
     assert task.estimators()["plug_in"](episodes).isnan().all()
 
 
@@ -37,10 +35,7 @@ def test_multi_class_plug_in_and_oracle():
     episodes = task.sample(4)
     for i, (x, y, query) in each_episode(episodes):
         fitted = [x[y == c].mean(0) for c in range(3)]
-        for rule, means in (
-            (task.estimators()["plug_in"], fitted),
-            (task.oracle, episodes.latents["means"][i]),
-        ):
+        for rule, means in ((task.estimators()["plug_in"], fitted), (task.oracle, episodes.latents["means"][i])):
             expected = special.log_softmax(stats.norm.logpdf(query, means).sum(1))
             np.testing.assert_allclose(rule(episodes)[i, 0], expected, atol=1e-12)
 

@@ -16,9 +16,7 @@ def joint_with_last_state(tokens):
     """Summed over every path of hidden states."""
     joint = np.zeros(3)
     for path in itertools.product(range(3), repeat=len(tokens) + 1):
-        joint[path[-1]] += START[path[0]] * np.prod(
-            [TABLE[s, *path[t : t + 2]] for t, s in enumerate(tokens)]
-        )
+        joint[path[-1]] += START[path[0]] * np.prod([TABLE[s, *path[t : t + 2]] for t, s in enumerate(tokens)])
     return joint
 
 

@@ -31,9 +31,7 @@ def test_the_mixture_against_integration_over_all_chains(concentration):
     np.testing.assert_allclose(mixture.prior, 1 / 3)
     for i, t in itertools.product(range(4), range(7)):
         seen = episodes.inputs["tokens"][i, : t + 1].tolist()
-        joint = np.array(
-            [[marginal_likelihood([*seen, v], k, concentration) for v in (0, 1)] for k in range(3)]
-        )
+        joint = np.array([[marginal_likelihood([*seen, v], k, concentration) for v in (0, 1)] for k in range(3)])
         np.testing.assert_allclose(mixture.log_evidence[i, t].exp(), joint.sum(1))
         np.testing.assert_allclose(mixture.predictions[i, t].exp(), joint / joint.sum(1, keepdims=True))
         np.testing.assert_allclose(posterior[i, t], joint.sum(1) / joint.sum())
@@ -52,9 +50,7 @@ def test_ngrams_against_plain_counting(order, length):
                 counts[i, seen - 1, tokens[s]] += tokens[s - order : s] == tokens[seen - order : seen]
     totals = counts.sum(-1, keepdims=True)
     np.testing.assert_array_equal(task.statistics()[f"counts_{order}"](episodes), counts)
-    np.testing.assert_allclose(
-        task.estimators()[f"order_{order}"](episodes).exp(), (counts + 1) / (totals + 3)
-    )
+    np.testing.assert_allclose(task.estimators()[f"order_{order}"](episodes).exp(), (counts + 1) / (totals + 3))
     with np.errstate(invalid="ignore", divide="ignore"):
         np.testing.assert_allclose(task.estimators()[f"order_{order}_raw"](episodes), np.log(counts / totals))
 

@@ -20,10 +20,7 @@ def test_bayes_is_the_integral_over_the_circle_with_the_shift_as_covariance():
         evidence = []
         for label in (0, 1):
             signs = 2 * np.append(episodes.inputs["context_y"][i], label) - 1
-            first, second = (
-                x[:, 0] - np.outer(np.cos(angles), signs),
-                x[:, 1] - np.outer(np.sin(angles), signs),
-            )
+            first, second = (x[:, 0] - np.outer(np.cos(angles), signs), x[:, 1] - np.outer(np.sin(angles), signs))
             evidence.append(special.logsumexp(noise.logpdf(first) + noise.logpdf(second)))
         assert logit == pytest.approx(evidence[1] - evidence[0], abs=1e-9)
 

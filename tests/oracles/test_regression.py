@@ -37,9 +37,7 @@ def test_least_squares_against_numpy_also_where_the_subspace_does_not_fit(d, liv
     task = Regression(n_points=14, live_dims=live_dims)
     episodes = task.sample(6, active_dim=10)
     x, y = arrays(episodes)
-    w = np.array(
-        [[np.linalg.lstsq(x[i, :t, :d], y[i, :t], rcond=None)[0] for t in range(14)] for i in range(6)]
-    )
+    w = np.array([[np.linalg.lstsq(x[i, :t, :d], y[i, :t], rcond=None)[0] for t in range(14)] for i in range(6)])
     expected = (w * x[..., :d]).sum(-1)
     np.testing.assert_allclose(task.statistics()[f"least_squares_w_{d}"](episodes), w, atol=1e-9)
     np.testing.assert_allclose(task.estimators()[f"least_squares_{d}"](episodes)[..., 0], expected, atol=1e-9)
@@ -52,9 +50,7 @@ def test_ridge_against_the_normal_equations(noise_std, penalty):
     task = Regression(dim=4, n_points=7, noise_std=noise_std)
     episodes = task.sample(1)
     (x,), (y,) = arrays(episodes)
-    expected = [
-        x[t] @ np.linalg.solve(x[:t].T @ x[:t] + penalty * np.eye(4), x[:t].T @ y[:t]) for t in range(7)
-    ]
+    expected = [x[t] @ np.linalg.solve(x[:t].T @ x[:t] + penalty * np.eye(4), x[:t].T @ y[:t]) for t in range(7)]
     np.testing.assert_allclose(task.estimators()["ridge"](episodes).flatten(), expected, atol=1e-12)
 
 

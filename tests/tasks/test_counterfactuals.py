@@ -43,11 +43,7 @@ CHANGES = {
         "move_query": "query_x query_y",
     },
     tasks.Composite(): {"flip_labels": "context_y query_y means sigma", "flip_query": "query_x query_y"},
-    tasks.Regression(noise_std=0.3): {
-        "resample_w": "y w",
-        "negate_w": "y w",
-        "resample_dim": "y w active_dim",
-    },
+    tasks.Regression(noise_std=0.3): {"resample_w": "y w", "negate_w": "y w", "resample_dim": "y w active_dim"},
     tasks.Sequential(): {"flip_hypothesis": "x targets", "resample_first": "x first_noise"},
 }
 

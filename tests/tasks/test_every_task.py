@@ -70,9 +70,7 @@ def test_no_prediction_depends_on_its_target_or_anything_later(task):
     episodes, other = task.sample(8, seed=0), task.sample(8, seed=1)
     for t in range(task.form.n_queries):
         # Query t sees one fewer y than x.
-        cuts = (
-            {} if isinstance(task.form, Labelled) else {name: t + (name != "y") for name in episodes.inputs}
-        )
+        cuts = {} if isinstance(task.form, Labelled) else {name: t + (name != "y") for name in episodes.inputs}
         later = {
             name: torch.cat([episodes.inputs[name][:, :cut], other.inputs[name][:, cut:]], 1)
             for name, cut in cuts.items()

@@ -43,9 +43,7 @@ def test_levels_are_filled_in_and_sorted():
 def test_a_pin_sets_the_latent_and_the_data_follow(task, name, value):
     episodes = task.sample(1000, **{name: value})
     assert episodes.latents[name].tolist() == [value] * 1000
-    oracle, bayes = (
-        task.output.loss(rule(episodes), episodes.targets).mean() for rule in (task.oracle, task.bayes)
-    )
+    oracle, bayes = (task.output.loss(rule(episodes), episodes.targets).mean() for rule in (task.oracle, task.bayes))
     assert oracle < bayes < math.inf
 
 
@@ -107,11 +105,7 @@ def test_pinned_weights_give_their_own_dimension_and_keep_the_inputs():
         (tasks.HiddenMarkov, {"transitions": [[0.5, 0.5]]}, "transitions="),
         (tasks.HiddenMarkov, {"transitions": [[[0.2, 0.3]], [[0.2, 0.3]]]}, "square"),
         (tasks.HiddenMarkov, {"transitions": [[[0.5]], [[0.6]]]}, "sum to 1"),
-        (
-            tasks.HiddenMarkov,
-            {"transitions": [np.eye(2).tolist(), [[0, 0], [0, 0]]]},
-            "more than one stationary",
-        ),
+        (tasks.HiddenMarkov, {"transitions": [np.eye(2).tolist(), [[0, 0], [0, 0]]]}, "more than one stationary"),
         (tasks.mess3, {"length": 10**9}, "limit"),
         (tasks.Threshold, {"prior": 1}, "prior=1"),
         (tasks.Threshold, {"miss_cost": 0}, "miss_cost=0"),

@@ -1,0 +1,168 @@
+"""mechstat.check_task: the mistakes in a task that would otherwise surface as a wrong number."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechstat.analysis.probe import per_query
+from mechstat.analysis.study import Study
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import MechstatError, require
+from mechstat.core.outputs import Prediction
+from mechstat.core.streams import stream
+from mechstat.core.task import Predictor, Task, check_episodes, has, predictors, shape_checked
+
+# A sound task strays this many standard errors about once in three million tests.
+_SIGMAS = 5.0
+_FEW = 32
+
+
+def check_task(task: Task, *, n: int | None = None, seed: int = 0) -> list[str]:
+    """Test a task, raising one MechstatError that lists every problem found.
+
+    The statistical checks can only find faults that `n` episodes reveal.
+
+    Returns:
+        What was checked, in words.
+    """
+    study = Study("check_task", lambda episodes: episodes.targets, task, n, seed, None, None, None, default_n=16384)
+    require(study.n >= _FEW, f"check_task needs at least {_FEW} episodes.")
+    episodes = task.sample(study.n, seed)
+    checks: dict[str, Callable[[Study, Episodes], Iterator[str]]] = {
+        "the seed decides the episodes": _seeding,
+        "every function returns the right shape": _shapes,
+        "no input gives the target away": _leaked_into_inputs,
+        "no predictor uses what the model can't see": _peeking,
+    }
+    if has(task, "bayes"):
+        checks |= {"Bayes is calibrated": _calibration, "nothing beats Bayes but the oracle": _beaten}
+    problems: list[str] = []
+    for check in checks.values():
+        try:
+            problems.extend(check(study, episodes))
+        except MechstatError as error:
+            problems.append(str(error))
+    listed = "".join(f"\n- {problem}" for problem in dict.fromkeys(problems))
+    require(not problems, f"{type(task).__name__} has problems:{listed}")
+    return list(checks)
+
+
+def _tensors(episodes: Episodes) -> list[Tensor]:
+    return [*episodes.inputs.values(), episodes.targets, *episodes.latents.values()]
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a.double(), b.double(), rtol=1e-6, atol=1e-9, equal_nan=True)
+
+
+def _seeding(study: Study, episodes: Episodes) -> Iterator[str]:
+    first, again, other = (study.task.sample(_FEW, study.seed + offset) for offset in (0, 0, 1))
+    if not all(map(_same, _tensors(first), _tensors(again))):
+        yield "The same seed gave different episodes. In draw, take every random number from rng."
+    elif all(map(_same, _tensors(first), _tensors(other))):
+        yield "Different seeds gave the same episodes. In draw, use rng and no generator of your own."
+    for name, change in study.task.counterfactuals().items():
+        pair = [change(study.task.sample(_FEW, study.seed), stream(study.seed, "check")) for _ in range(2)]
+        check_episodes(study.task, pair[0])
+        if len(pair[0]) != _FEW:
+            yield f"The counterfactual {name} must return one episode for each."
+        elif not all(map(_same, *map(_tensors, pair))):
+            yield f"The counterfactual {name} ignores its rng."
+
+
+def _shapes(study: Study, episodes: Episodes) -> Iterator[str]:
+    task, few = study.task, episodes[:_FEW]
+    calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
+        *((predict, (few,)) for predict in predictors(task).values()),
+        *((per_query, (study, name, function, few)) for name, function in task.statistics().items()),
+        *((shape_checked(task, name, function), (few, few)) for name, function in task.interchanges().items()),
+    ]
+    for function, arguments in calls:
+        try:
+            function(*arguments)
+        except MechstatError as error:
+            yield str(error)
+
+
+def _probed_queries(task: Task) -> list[int]:
+    return sorted({int(query) for query in np.linspace(0, task.form.n_queries - 1, 6)})
+
+
+def _leaked_into_inputs(study: Study, episodes: Episodes) -> Iterator[str]:
+    leaks: dict[str, int] = {}
+    for query in _probed_queries(study.task):
+        target, unseen = episodes.targets[:, query].double(), study.task.form.unseen(query)
+        for name in study.task.form.shapes():
+            visible = episodes.inputs[name][:, : unseen.get(name)].flatten(1).double()
+            correlations = _standardised(visible).T @ _standardised(target[:, None]) / len(target)
+            if (correlations.abs() > 1 - 1e-6).any():
+                leaks.setdefault(name, query)
+    for name, query in leaks.items():
+        yield f"The target of query {query} has leaked: an entry of {name!r} that it can see is a copy of it."
+
+
+def _standardised(values: Float[Tensor, "episode column"]) -> Float[Tensor, "episode column"]:
+    return ((values - values.mean(0)) / values.std(0, correction=0)).nan_to_num()
+
+
+def _peeking(study: Study, episodes: Episodes) -> Iterator[str]:
+    """Swap in another episode's hidden parts, and see whose answer changes."""
+    few = episodes[:_FEW]
+    other = few[torch.arange(_FEW).roll(1)]
+    for name, predict in predictors(study.task).items():
+        before = predict(few)
+        if not _same(before, predict(Episodes(few.inputs, other.targets, few.latents))):
+            yield f"{name} reads the targets."
+        if name != "oracle" and not _same(before, predict(Episodes(few.inputs, few.targets, other.latents))):
+            yield f"{name} reads the latents, which only the oracle may."
+        for query in _probed_queries(study.task):
+            inputs = dict(few.inputs)
+            for key, start in study.task.form.unseen(query).items():
+                inputs[key] = torch.cat([inputs[key][:, :start], other.inputs[key][:, start:]], 1)
+            if not _same(before[:, query], predict(Episodes(inputs, few.targets, few.latents))[:, query]):
+                yield f"{name} looks ahead: its answer to query {query} changes with what comes later."
+                break
+
+
+def _in_blocks(predict: Predictor, episodes: Episodes) -> Prediction:
+    return torch.cat([predict(episodes[start : start + 512]) for start in range(0, len(episodes), 512)])
+
+
+def _z_scores(per_episode: Float[Tensor, "episode ..."]) -> Float[Tensor, "..."]:
+    return per_episode.mean(0) / (per_episode.std(0) / len(per_episode) ** 0.5 + 1e-9)
+
+
+def _calibration(study: Study, episodes: Episodes) -> Iterator[str]:
+    """At the true posterior predictive, no shift or rescaling of the prediction lowers the expected loss."""
+    bayes = _in_blocks(predictors(study.task)["bayes"], episodes)
+    with torch.enable_grad():
+        loss = study.output.loss(bayes.requires_grad_(), episodes.targets)
+        (slope,) = torch.autograd.grad(loss.sum(), bayes)
+    if not loss.isfinite().all():
+        yield "bayes is miscalibrated: it gives NaN, or rules out a target that then occurs."
+        return
+    # Bounded, so that a heavy-tailed logit doesn't swamp the test.
+    size = study.output.centre(bayes.detach().clamp(-1e3, 1e3))
+    size = (size / size.abs().median().clamp_min(1e-9)).tanh()
+    if _z_scores(slope.sum(1)).abs().max() > _SIGMAS:
+        yield "bayes is miscalibrated: adding a constant to it would lower its loss."
+    if (z := float(_z_scores((slope * size).sum((1, 2))))) ** 2 > _SIGMAS**2:
+        yield f"bayes is miscalibrated: it is {'overconfident' if z > 0 else 'underconfident'}."
+
+
+def _beaten(study: Study, episodes: Episodes) -> Iterator[str]:
+    losses = {
+        name: study.output.loss(_in_blocks(predict, episodes), episodes.targets)
+        for name, predict in predictors(study.task).items()
+    }
+    for name, loss in losses.items():
+        excess = (loss - losses["bayes"]).nansum(1)
+        if name == "oracle" and (excess.isposinf().any() or _z_scores(excess) > _SIGMAS):
+            yield "bayes beats the oracle, which knows more. One of them is wrong."
+        if name != "oracle" and _z_scores(excess) < -_SIGMAS:
+            gain = -float((loss - losses["bayes"]).nanmean())
+            yield f"bayes is beaten by {name}, by {gain:.3g} ({study.output.unit}), so it is not the posterior predictive."

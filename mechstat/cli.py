@@ -1,0 +1,185 @@
+"""The command line: arguments in, one call out. Heavy imports wait inside the commands, so --help is quick."""
+
+import json
+import shlex
+import sys
+import tomllib
+from typing import Annotated, Any
+
+import typer
+
+import mechstat
+from mechstat.core.errors import MechstatError, require
+
+app = typer.Typer(
+    help="Look inside transformers trained on statistical tasks with a known optimal answer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Recipe = Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file, or a name from `mechstat list`.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe value, as in training.steps=200."),
+]
+Device = Annotated[str | None, typer.Option(help="A torch device. By default CUDA, when present.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check everything and say what would run.")]
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"mechstat {mechstat.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def report(
+    models: Annotated[
+        list[str],
+        typer.Argument(metavar="MODEL...", help="Bundled names (NAME@SEED picks a seed), folders or .pt files."),
+    ],
+    out: Annotated[str, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")] = "report.html",
+    task: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A task's name or file.py:Class. By default the model's own.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a task parameter, as in shift_std=9.")
+    ] = None,
+    n: Annotated[
+        int | None, typer.Option("--n", "-n", help="Episodes for the quick analyses. Slow ones take a share.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The seed of the episodes.")] = 0,
+    note: Annotated[str, typer.Option(help="A line of your own for the top of the page.")] = "",
+    device: Device = None,
+) -> None:
+    """Write a self-contained HTML report on one or more models."""
+    from mechstat.core.files import check_writable
+
+    check_writable(out)
+    from mechstat.reporting.command import report_command
+
+    command = shlex.join(["mechstat", *sys.argv[1:]])
+    print(f"Wrote {report_command(models, task, _assignments(overrides), out, n, seed, note, device, command)}")
+
+
+@app.command()
+def train(
+    recipe: Recipe,
+    out: Annotated[str | None, typer.Option("--out", "-o", metavar="DIR", help="The run's folder.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Short for --set training.seed=N.")] = None,
+    overrides: Overrides = None,
+    device: Device = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Train a model. The same command resumes a run that was stopped."""
+    values = _assignments(overrides)
+    if seed is not None:
+        require(values.setdefault("training.seed", seed) == seed, "--seed and --set training.seed disagree.")
+    if dry_run:
+        from mechstat.training.train import rehearse
+
+        print(json.dumps(rehearse(recipe, out, values, device), indent=2))
+        return
+    require(out is not None, "Say where the run goes, with -o DIR.")
+    model = mechstat.train(recipe, out, overrides=values, device=device)
+    from mechstat.training.train import status
+
+    row = next(row for row in model.meta["history"] if row["step"] == model.meta["step"])
+    print(f"Saved {out}: step {row['step']}, {status(row)}")
+
+
+@app.command()
+def sweep(
+    recipe: Recipe,
+    out: Annotated[str, typer.Option("--out", "-o", metavar="DIR", help="The folder that holds every run.")],
+    grid: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B,...", help="Values to try, as in training.lr=1e-3,3e-3.")
+    ] = None,
+    seeds: Annotated[str | None, typer.Option(metavar="0,1,2", help="By default the recipe's seed.")] = None,
+    overrides: Overrides = None,
+    workers: Annotated[int | None, typer.Option(help="Local processes. By default one per core, or per GPU.")] = None,
+    threads: Annotated[int | None, typer.Option(help="Threads per run. By default the cores are shared out.")] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler.")] = None,
+    device: Device = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Train a recipe over a grid of values and seeds. Finished runs are skipped."""
+    runs = mechstat.sweep(
+        recipe,
+        out,
+        grid=_assignments(grid, lists=True),
+        seeds=None if seeds is None else _values(seeds),
+        overrides=_assignments(overrides),
+        workers=workers,
+        threads=threads,
+        scheduler=scheduler,
+        device=device,
+        dry_run=dry_run,
+    )
+    print(runs.drop(columns=["folder", "error"]).to_string(index=False))
+    failed = runs[runs["status"] == "failed"]
+    details = "".join(f"\n{run.folder}: {run.error}" for run in failed.itertuples())
+    require(failed.empty, f"{len(failed)} of {len(runs)} runs failed. The same command tries them again.{details}")
+
+
+@app.command("list")
+def list_bundled() -> None:
+    """Show the bundled models, recipes and tasks."""
+    from mechstat.checkpoints import zoo
+    from mechstat.tasks._names import BUILT_IN
+
+    for heading, trained in (("Models", True), ("Recipes without weights", False)):
+        print(f"{heading}:")
+        for name in zoo.names():
+            if bool(zoo.seeds(name)) == trained:
+                seeds = f" (seeds {', '.join(map(str, zoo.seeds(name)))})" if len(zoo.seeds(name)) > 1 else ""
+                print(f"  {name:<24}{zoo.summary(name)}{seeds}")
+        print()
+    print("Tasks:")
+    for name, maker in BUILT_IN.items():
+        print(f"  {name:<24}{(maker.__doc__ or '').strip().splitlines()[0]}")
+
+
+def _assignments(items: list[str] | None, lists: bool = False) -> dict[str, Any]:
+    values = {}
+    for item in items or []:
+        key, equals, text = (part.strip() for part in item.partition("="))
+        require(key and equals, f"Expected KEY=VALUE, not {item!r}.")
+        require(key not in values, f"{key} is given twice.")
+        values[key] = _values(text) if lists else _value(text)
+    return values
+
+
+def _value(text: str) -> Any:
+    """A TOML value, or else the text itself, so that names need no quotes."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def _values(text: str) -> list[Any]:
+    listed = _value(f"[{text}]")
+    return listed if isinstance(listed, list) else [_value(part.strip()) for part in text.split(",")]
+
+
+def main() -> None:
+    try:
+        app(prog_name="mechstat")
+    except MechstatError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except SystemExit as stop:
+        # Typer turns Ctrl-C into this exit code.
+        if stop.code == 130 and sys.argv[1:2] in (["train"], ["sweep"]):
+            print("Stopped. Run the same command again to resume from the last snapshot.", file=sys.stderr)
+        raise

@@ -1,0 +1,28 @@
+"""A run's history as a Result, so that the page shows it like any other."""
+
+from mechstat.analysis.study import describe, tidy
+from mechstat.core.errors import Unavailable
+from mechstat.core.task import Task
+from mechstat.nn.subject import Subject
+from mechstat.results.chart import Chart
+from mechstat.results.result import Result
+
+
+def history(model: Subject, task: Task) -> Result:
+    rows = [
+        {"episodes_seen": row["episodes"], "metric": metric, "value": value}
+        for row in model.meta.get("history", [])
+        for metric, value in row.items()
+        if metric not in ("episodes", "step", "seconds")
+    ]
+    if not rows:
+        raise Unavailable("This model has no training history. One that `mechstat train` made does.")
+    chart = Chart(
+        kind="lines",
+        title="Loss during training",
+        caption="On the training task. No model can go below Bayes's loss, except by chance.",
+        metrics=("loss", "bayes_loss"),
+        value_title=f"validation loss ({task.output.unit})",
+        axes=("episodes_seen",),
+    )
+    return Result(tidy(rows), describe("history", model, None) | {"notes": []}, {"loss": chart})
