@@ -165,4 +165,4 @@ def _beaten(study: Study, episodes: Episodes) -> Iterator[str]:
             yield "bayes beats the oracle, which knows more. One of them is wrong."
         if name != "oracle" and _z_scores(excess) < -_SIGMAS:
             gain = -float((loss - losses["bayes"]).nanmean())
-            yield f"bayes is beaten by {name}, by {gain:.3g} ({study.output.unit}), so it is not the posterior predictive."
+            yield f"bayes is beaten by {name}, by {gain:.3g} ({study.output.unit}), so it is not Bayes."

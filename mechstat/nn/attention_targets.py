@@ -28,3 +28,16 @@ def attention_targets(form: Form, layout: Layout, episodes: Episodes) -> dict[st
         other_example = (example[:, None] != example) & (example < form.n_context)
         targets["same_label"] = (labels[:, :, None] == labels[:, None]) & other_example
     return targets
+
+
+def position_labels(form: Form, layout: Layout, episode: Episodes) -> list[str]:
+    """The layout's names for the positions, with the token or class that one episode has there."""
+    labels = list(layout.labels)
+    if isinstance(form, Tokens):
+        tokens = episode.inputs["tokens"][0].long().tolist()
+        labels[layout.queries] = [f"{name}={token}" for name, token in zip(labels[layout.queries], tokens, strict=True)]
+    if isinstance(form, Labelled):
+        classes = [*episode.inputs["context_y"][0].long().tolist(), int(episode.targets[0, 0])]
+        step = (layout.n_positions - 1) // form.n_context
+        labels = [f"{name} ({classes[position // step]})" for position, name in enumerate(labels)]
+    return labels

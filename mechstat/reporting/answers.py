@@ -47,7 +47,8 @@ def _performance(results: Mapping[str, Result], task: Task) -> Iterator[str]:
     scores = results["evaluate"]
     has_bayes = len(_rows(scores, "loss", predictor="bayes"))
     if has_bayes:
-        yield f"Its distance from Bayes is {_first(_rows(results['compare'], 'distance', estimator='bayes'))} ({task.output.unit})."
+        distance = _first(_rows(results["compare"], "distance", estimator="bayes"))
+        yield f"Its distance from Bayes is {distance} ({task.output.unit})."
     metric = "accuracy" if len(_rows(scores, "accuracy")) else "loss"
     style = ".1%" if metric == "accuracy" else ".3g"
     names = {"bayes": "Bayes", "oracle": "the oracle"}
@@ -97,7 +98,8 @@ def _readable(results: Mapping[str, Result]) -> Iterator[str]:
     first = short[-1] + 1 if len(short) else 0
     before = rows["value"].iloc[first - 1]
     rise = f", from {before:z.2f} at the site before" if first and not math.isnan(before) else ""
-    yield f"At {rows['site'].iloc[first]}, where the lens's correlation with {reference} reaches {_first(rows[first:])}{rise}."
+    site, reached = rows["site"].iloc[first], _first(rows[first:])
+    yield f"At {site}, where the lens's correlation with {reference} reaches {reached}{rise}."
     if first < len(rows) - 1:
         yield f"At the output it is {rows['value'].iloc[-1]:.2f}."
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from mechstat.core.errors import Unavailable
 from mechstat.core.task import Task
+from mechstat.nn.attention_targets import position_labels
 from mechstat.nn.sites import Site
 from mechstat.nn.subject import Subject
 
@@ -13,7 +15,7 @@ _MOST_EPISODES = 4
 
 
 @torch.no_grad()
-def attention_data(model: Subject, task: Task, seed: int, most_bytes: int) -> dict[str, Any]:
+def attention_data(model: Subject, task: Task, seed: int, most_bytes: int) -> dict[str, Any] | None:
     """Patterns `[episode, layer, head, dest, source]`, a byte each. Large ones keep their last rows only."""
     episodes = task.sample(_MOST_EPISODES, seed)
     layout, n_layers, n_heads = model.layout(episodes), model.cfg.n_layers, model.cfg.n_heads
@@ -21,12 +23,15 @@ def attention_data(model: Subject, task: Task, seed: int, most_bytes: int) -> di
     n_episodes = min(_MOST_EPISODES, max(1, most_bytes // (row_bytes * layout.n_positions)))
     n_rows = min(layout.n_positions, max(1, most_bytes // row_bytes))
     sites = [Site("pattern", layer) for layer in range(n_layers)]
-    patterns = model.capture(episodes[:n_episodes], sites)[1]
+    try:
+        patterns = model.capture(episodes[:n_episodes], sites)[1]
+    except Unavailable:  # the page's list of skipped analyses gives the reason, under head_scores
+        return None
     stacked = torch.stack([patterns[site][:, :, -n_rows:] for site in sites], 1).cpu()
     # The square root spends the 256 levels where attention over a long context lies: near zero.
     levels = (stacked.clamp(0, 1).sqrt() * 255).round().to(torch.uint8)
     return {
         "shape": list(levels.shape),
         "levels": base64.b64encode(levels.numpy().tobytes()).decode(),
-        "labels": [layout.describe(task.form, episodes[index]) for index in range(n_episodes)],
+        "labels": [position_labels(task.form, layout, episodes[index]) for index in range(n_episodes)],
     }

@@ -1,0 +1,35 @@
+"""`mechstat report`: from names on the command line to models and a task."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mechstat.checkpoints.loading import load
+from mechstat.checkpoints.stored_tasks import named_task
+from mechstat.nn.devices import pick_device
+from mechstat.nn.model import Model
+from mechstat.reporting.report import shared_task, write_report
+
+
+def report_command(
+    sources: Sequence[str],
+    task_name: str | None,
+    parameters: Mapping[str, Any],
+    out: str,
+    n: int | None,
+    seed: int,
+    note: str,
+    device: str | None,
+    command: str,
+) -> Path:
+    models = [_open(source, str(pick_device(device))) for source in sources]
+    task = shared_task(models).replace(**parameters) if task_name is None else named_task(task_name, parameters)
+    return write_report(models, task, out, n, seed, note, command)
+
+
+def _open(source: str, device: str) -> Model:
+    seeded = re.fullmatch(r"(.+)@(\d+)", source)
+    if seeded and not Path(source).exists():
+        return load(seeded[1], seed=int(seeded[2]), device=device)
+    return load(source, device=device)

@@ -1,0 +1,59 @@
+"""Where a page's models came from, and how to make the page again."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from mechstat import __version__
+from mechstat.core.task import Task
+from mechstat.nn.model import Model
+from mechstat.nn.subject import Subject
+
+_TARGETS = {
+    "sampled": "sampled targets",
+    "exact": "exact targets (the Bayes predictive)",
+    "none": "nothing: its weights were set by hand",
+}
+
+
+def facts(model: Subject) -> dict[str, str]:
+    cfg, meta = model.cfg, model.meta
+    shape = [f"{cfg.n_layers} layer{'s' * (cfg.n_layers > 1)}", f"{cfg.n_heads} heads", f"width {cfg.d_model}"]
+    shape.append(str(cfg.attention_dir))
+    if isinstance(model, Model):
+        unnormed = model.architecture.normalization_type == "none"
+        shape.append("no norm" if unnormed else f"{model.architecture.norm_placement}-LayerNorm")
+    found = {
+        "Architecture": ", ".join(shape),
+        "Trained on": _TARGETS.get(meta.get("targets", ""), "targets of a kind that its file doesn't record"),
+        "Training task": model.task if "recipe" in meta else None,
+        "Training seed": meta.get("seed"),
+        "Step": f"{meta['step']:,} ({meta['episodes']:,} episodes)" if "episodes" in meta else None,
+        "Source": "bundled with mechstat" if meta.get("bundled") else meta.get("source"),
+        "Analysed on": cfg.device,
+    }
+    return {name: str(value) for name, value in found.items() if value is not None}
+
+
+def versions() -> str:
+    return ", ".join(
+        [f"mechstat {__version__}", *(f"{name} {version(name)}" for name in ("transformer-lens", "torch"))]
+    )
+
+
+def rebuilding_call(models: Sequence[Subject], task: Task, out: Path, n: int | None, seed: int, note: str) -> str:
+    loads = ", ".join(map(_loading_call, models))
+    built_in = type(task).__module__.startswith("mechstat.tasks.")
+    arguments = [
+        loads if len(models) == 1 else f"[{loads}]",
+        f"mechstat.tasks.{task!r}" if built_in else repr(task),
+        repr(out.name),
+        *(f"{name}={value!r}" for name, value in {"n": n, "seed": seed, "note": note}.items() if value),
+    ]
+    return f"mechstat.report({', '.join(arguments)})"
+
+
+def _loading_call(model: Subject) -> str:
+    if model.meta.get("bundled"):
+        return f"mechstat.load({model.meta['name']!r}, seed={model.meta.get('seed')})"
+    return f"mechstat.load({model.meta['source']!r})" if "source" in model.meta else "model"

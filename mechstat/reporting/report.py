@@ -1,0 +1,98 @@
+"""mechstat.report: every analysis that a task allows, on one page."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from mechstat.core.errors import require, whole_number
+from mechstat.core.files import StrPath, check_writable, write_atomically
+from mechstat.core.progress import progress_bar
+from mechstat.core.task import Task, check_declared
+from mechstat.nn.subject import Subject
+from mechstat.reporting.answers import answers
+from mechstat.reporting.attention import attention_data
+from mechstat.reporting.overview import overview
+from mechstat.reporting.page import Chapter, render
+from mechstat.reporting.provenance import facts, rebuilding_call
+from mechstat.reporting.sections import investigate
+
+Models = Subject | Sequence[Subject] | Mapping[str, Subject]
+
+# These keep a page under 10 MB, of which plotly.js takes half.
+MAX_MODELS, _ATTENTION_BYTES = 7, 900_000
+
+
+def report(
+    model: Models,
+    task: Task | None = None,
+    out: StrPath = "report.html",
+    *,
+    n: int | None = None,
+    seed: int = 0,
+    note: str = "",
+) -> Path:
+    """Write one self-contained HTML page, which works offline, and return its path.
+
+    Args:
+        model: One model, or several seeds, snapshots or models to share the page: a list, or a dict by label.
+        task: By default, the one that the models were trained on.
+        n: Episodes for the quick analyses. The slow ones take a share. By default it falls with the task's length.
+        note: A line of your own for the top of the page.
+    """
+    return write_report(model, task, out, n, seed, note, command=None)
+
+
+def write_report(
+    model: Models, task: Task | None, out: StrPath, n: int | None, seed: int, note: str, command: str | None
+) -> Path:
+    models = _labelled(model)
+    task = shared_task(list(models.values())) if task is None else task
+    check_declared(task)
+    for subject in models.values():
+        subject.check_fits(task)
+    n, seed = None if n is None else whole_number("n", n, 1), whole_number("seed", seed)
+    require(Path(out).suffix.lower() in (".html", ".htm"), f"The report is a web page, so {out} should end in .html.")
+    path, chapters = check_writable(out), []
+    with progress_bar(transient=True) as bar:
+        line = bar.add_task("report", total=None)
+        for label, subject in models.items():
+            findings = investigate(subject, task, n, seed, lambda step: bar.update(line, description=step))
+            results = {name: exhibit.result for name, exhibit in findings.exhibits.items()}
+            attention = attention_data(subject, task, seed, _ATTENTION_BYTES // len(models))
+            chapters.append(Chapter(label, facts(subject), answers(results, task), findings, attention))
+    together = overview({chapter.label: chapter.findings for chapter in chapters})
+    command = command or rebuilding_call(list(models.values()), task, path, n, seed, str(note))
+    write_atomically(path, render(chapters, together, task, seed, str(note), command).encode(errors="replace"))
+    return path
+
+
+def shared_task(models: Sequence[Subject]) -> Task:
+    for model in models:
+        require(
+            model.task is not None,
+            f"{_name(model)} doesn't name a built-in task. Give one, as in --task mean-shift, "
+            "--task file.py:Class or task=mechstat.tasks.MeanShift().",
+        )
+        require(model.task == models[0].task, "These models were trained on different tasks. Give the one to use.")
+    assert models[0].task is not None
+    return models[0].task
+
+
+def _labelled(model: Models) -> dict[str, Subject]:
+    listed = (
+        list(model.values()) if isinstance(model, Mapping) else model if isinstance(model, list | tuple) else [model]
+    )
+    for entry in listed:
+        require(isinstance(entry, Subject), f"Expected a model from mechstat.load or wrap, not {type(entry).__name__}.")
+    require(1 <= len(listed) <= MAX_MODELS, f"A page holds 1 to {MAX_MODELS} models. For more, use mechstat.across.")
+    if isinstance(model, Mapping):
+        return {str(label): entry for label, entry in model.items()}
+    labels = [_name(entry) for entry in listed]
+    for key in ("seed", "step", "source"):
+        if len(set(labels)) < len(labels) and len({entry.meta.get(key) for entry in listed}) > 1:
+            labels = [f"{label}, {key} {entry.meta.get(key)}" for label, entry in zip(labels, listed, strict=True)]
+    require(len(set(labels)) == len(labels), "Two of these models can't be told apart. Label them in a dict.")
+    return dict(zip(labels, listed, strict=True))
+
+
+def _name(model: Subject) -> str:
+    return str(model.meta.get("name", "model"))
