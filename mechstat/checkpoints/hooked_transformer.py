@@ -33,6 +33,11 @@ def convert(contents: Mapping[str, Any], path: Path, config: Any) -> Model:
         n_ctx = len(weights["pos_embed.W_pos"]) if "pos_embed.W_pos" in weights else fields["n_ctx"]
     except (KeyError, TypeError) as error:
         raise MechstatError(f"{path} is not a whole HookedTransformer state dict: {error!r}.") from error
+    require(
+        n_outputs > 1,
+        f"{path} has one output, and doesn't say whether that is a logit or a mean. "
+        "Build the model with mechstat.Model.from_config(config, task), and call its load_state_dict.",
+    )
     form, output = Tokens(vocab, n_ctx), Categorical(n_outputs)
     model = Model(to_architecture({"n_ctx": n_ctx} | fields, form, output), form, output)
     set_weights(model, weights, path)

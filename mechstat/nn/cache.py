@@ -1,5 +1,6 @@
 """An ActivationCache that gives the right answer or refuses."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +9,17 @@ from transformer_lens import ActivationCache
 from transformer_lens.utilities import get_act_name
 
 from mechstat.core.errors import MechstatError
+from mechstat.nn.lens_config import HAS_HOOKED_TRANSFORMER
 
 
 def canonical_name(name: str) -> str:
-    """TransformerLens 4 moved the hooks on attention's inputs from the block to `attn`. Both names work."""
-    for hook in ("hook_q_input", "hook_k_input", "hook_v_input", "hook_attn_in"):
-        name = name.replace(f".attn.{hook}", f".{hook}")
-    return name
+    """TransformerLens 4 moved the hooks on attention's inputs from the block to `attn`. Both names work.
+
+    Returns:
+        The installed version's name, which is the one that its tools look for.
+    """
+    owner = "" if HAS_HOOKED_TRANSFORMER else "attn."
+    return re.sub(r"^(blocks\.\d+\.)(?:attn\.)?(hook_[qkv]_input|hook_attn_in)", rf"\1{owner}\2", name)
 
 
 def _needs_a_plain_sum(method: str, instead: str) -> Callable[..., Any]:
@@ -39,6 +44,8 @@ class Cache(ActivationCache):
         if isinstance(key, tuple) and len(key) > 1 and key[1] is not None:
             layer = key[1] + self.model.cfg.n_layers if key[1] < 0 else key[1]
             key = get_act_name(key[0], layer, *key[2:])
+        elif isinstance(key, str) and key not in self.cache_dict:
+            key = get_act_name(key)
         return super().__getitem__(canonical_name(key) if isinstance(key, str) else key)
 
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> "Cache":

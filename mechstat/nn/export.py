@@ -1,7 +1,6 @@
 """mechstat.to_transformer_lens: a token model of ours as a stock TransformerLens model."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from mechstat.core.errors import Unavailable, require
 from mechstat.core.forms import Tokens
 from mechstat.core.streams import stream
 from mechstat.nn.borrowing import without_hooks
+from mechstat.nn.lens_config import HAS_HOOKED_TRANSFORMER
 from mechstat.nn.model import Model
 
 _SHARED_FIELDS = (
@@ -35,7 +35,7 @@ def to_transformer_lens(model: Model) -> Any:
     }
     # A model without positions is one whose position vectors are zero.
     weights = {"pos_embed.W_pos": model.W_U.new_zeros(model.cfg.n_ctx, model.cfg.d_model)} | model.state_dict()
-    build = _hooked_transformer if find_spec("transformer_lens.HookedTransformer") else _native_bridge
+    build = _hooked_transformer if HAS_HOOKED_TRANSFORMER else _native_bridge
     with torch.random.fork_rng(devices=[]):  # torch's layers draw their initial weights from the global stream
         exported = build(fields, {name: weight.cpu().clone() for name, weight in weights.items()})
     if model.W_U.device.type != "cpu":

@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix, HookedRootModule
+from transformer_lens.hook_points import HookPoint
+from transformer_lens.utilities import Slice
 
 from mechstat.core.errors import MechstatError, require, unknown
 from mechstat.nn.cache import Cache, canonical_name
@@ -38,6 +40,7 @@ class LensCompatible(HookedRootModule):
     cfg: Any
     architecture: Architecture
     blocks: Any
+    hook_dict: dict[str, HookPoint]
     ln_final: nn.Module
 
     W_Q, W_K, W_V, W_O = (_stacked(f"attn.W_{name}") for name in "QKVO")
@@ -55,6 +58,12 @@ class LensCompatible(HookedRootModule):
     def QK(self) -> FactoredMatrix:
         """W_Q W_K^T, indexed `[layer, head]`."""
         return FactoredMatrix(self.W_Q, self.W_K.mT)
+
+    def setup(self) -> None:
+        super().setup()
+        self.hook_dict = {canonical_name(name): point for name, point in self.hook_dict.items()}
+        for name, point in self.hook_dict.items():
+            point.name, self.mod_dict[name] = name, point
 
     def set_use_attn_result(self, use: bool) -> None:
         self.cfg.use_attn_result = use
@@ -80,21 +89,37 @@ class LensCompatible(HookedRootModule):
             cache.remove_batch_dim()
         return logits, cache if return_cache_object else cache.cache_dict
 
-    def get_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> Any:
-        cache, forward, backward = super().get_caching_hooks(self._select(names_filter), *args, **kwargs)
-        # The stream leaves one hook and enters the next as the same tensor, which a later hook may edit.
-        return cache, [(name, _on_a_copy(save)) for name, save in forward], backward
+    def get_caching_hooks(
+        self,
+        names_filter: Any = None,
+        incl_bwd: bool = False,
+        device: Any = None,
+        remove_batch_dim: bool = False,
+        cache: dict[str, Tensor] | None = None,
+        pos_slice: Any = None,
+    ) -> Any:
+        names, positions = self._select(names_filter), Slice.unwrap(pos_slice)
+        cache, *savers = super().get_caching_hooks(names, incl_bwd, device, remove_batch_dim, cache)
+        forward, backward = ([(name, _on_a_copy(save, positions)) for name, save in pairs] for pairs in savers)
+        return cache, forward, backward
+
+    def add_caching_hooks(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        cache, forward, backward = self.get_caching_hooks(*args, **kwargs)
+        for direction, pairs in (("fwd", forward), ("bwd", backward)):
+            for name, save in pairs:
+                self.add_hook(name, save, direction)
+        return cache
 
     def hooks(self, fwd_hooks: Any = (), bwd_hooks: Any = (), *args: Any, **kwargs: Any) -> Any:
-        if self.architecture.post_norm and any(_patches_a_direct_path(hook) for _, hook in fwd_hooks):
-            raise MechstatError(
-                "TransformerLens's direct path patching adds a head's output straight to a later head's input, "
-                "and under post-LayerNorm there are norms in between. Use mechstat.path_patch."
-            )
         forward, backward = (
             [(name, hook) for wanted, hook in pairs for name in self._select(wanted)]
             for pairs in (fwd_hooks, bwd_hooks)
         )
+        if self.architecture.post_norm and (tool := _tool_that_skips_norms(forward)):
+            raise MechstatError(
+                f"TransformerLens's {tool} takes a head's output to reach later inputs unchanged, and under "
+                "post-LayerNorm there are norms in between. Use mechstat.path_patch."
+            )
         return super().hooks(forward, backward, *args, **kwargs)
 
     def add_hook(self, name: Any, hook: Any, *args: Any, **kwargs: Any) -> None:
@@ -139,6 +164,12 @@ class LensCompatible(HookedRootModule):
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         """Also takes a HookedTransformer's, which holds each block's causal mask beside the weights."""
+        for key, mask in state_dict.items():
+            require(
+                not key.endswith(".mask") or _is_plain_mask(mask),
+                f"{key} is not the plain causal mask: these weights were made with use_local_attn, which "
+                "mechstat.Model can't honour. Build that model in TransformerLens and pass it to mechstat.wrap.",
+            )
         weights = {key: value for key, value in state_dict.items() if not key.endswith((".mask", ".IGNORE"))}
         return super().load_state_dict(weights, *args, **kwargs)
 
@@ -148,10 +179,27 @@ class LensCompatible(HookedRootModule):
         return self
 
 
-def _on_a_copy(save: Callable[..., None]) -> Callable[..., None]:
-    return lambda activation, hook: save(activation.detach().clone(), hook=hook)
+def _on_a_copy(save: Callable[..., None], positions: Slice) -> Callable[..., None]:
+    def save_copy(activation: Tensor, hook: Any) -> None:
+        # TransformerLens counts the position axis from the end, and so slices the heads of per-head inputs.
+        axis = 2 if hook.name.endswith(("hook_pattern", "hook_attn_scores")) else 1
+        # The stream leaves one hook and enters the next as the same tensor, which a later hook may edit.
+        save(positions.apply(activation.detach(), dim=axis).clone(), hook=hook)
+
+    return save_copy
 
 
-def _patches_a_direct_path(hook: Callable[..., Any]) -> bool:
-    """That tool asks the model nothing that we could refuse, so we know it by the hook that it attaches."""
-    return getattr(hook, "__qualname__", "").startswith("_make_direct_path_hook.")
+def _tool_that_skips_norms(hooks: list[tuple[str, Callable[..., Any]]]) -> str | None:
+    """These tools ask the model nothing that we could refuse, so we know them by the hooks that they attach."""
+    for name, hook in hooks:
+        maker = getattr(hook, "__qualname__", "").partition(".")[0]
+        if maker == "_make_direct_path_hook":
+            return "direct path patching"
+        # Attribution to nodes, which is sound, uses the same function but never looks at a head's input.
+        if maker == "cache_activation_and_gradient" and name.endswith("hook_q_input"):
+            return "edge attribution"
+    return None
+
+
+def _is_plain_mask(mask: Tensor) -> bool:
+    return torch.equal(mask.bool(), torch.ones_like(mask, dtype=torch.bool).tril())

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from mechstat.core.errors import MechstatError, require, unknown
 from mechstat.core.forms import Form, Tokens
 from mechstat.core.outputs import Output
 from mechstat.nn.config import Architecture
+
+#: True under TransformerLens 3. Version 4 raises if it is so much as asked for the class.
+HAS_HOOKED_TRANSFORMER = find_spec("transformer_lens.HookedTransformer") is not None
 
 #: Flags that switch on optional hooks without changing the output.
 HOOK_FLAGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
