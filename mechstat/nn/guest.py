@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
@@ -61,6 +62,22 @@ class Guest:
                 "result. The activation can still be read. Choose another site."
             )
         self._live.add(site)
+
+    @torch.no_grad()
+    def scores_are_plain(self, layer: int) -> bool:
+        """Whether attention is the softmax of q k / sqrt(d_head), plus at most a bias that depends on position."""
+        seen: list[Tensor] = []
+        readers = [(Site(kind, layer), _appending_to(seen)) for kind in ("q", "k", "pattern")]
+        with without_hooks(self.model):
+            # One pass each, since models differ in the order in which they compute these.
+            for reader in readers:
+                self._to_last_site(self.specimens, [reader])
+        q, k, pattern = seen
+        scores = einsum(q, k, "e dest head d, e source head d -> e head dest source") / math.sqrt(q.shape[-1])
+        # The bias cancels between the two specimens, and the softmax's normaliser along each row.
+        unexplained = (pattern.log() - scores).diff(dim=0)[0].where((pattern > 1e-20).all(0), math.nan)
+        error = (unexplained - unexplained.nanmean(-1, keepdim=True)).nan_to_num().abs().max()
+        return bool(error <= 1e-5 + 1e-4 * scores.abs().max())
 
     def _erases_the_input(self, edits: list[tuple[Site, Edit]]) -> bool:
         """Two inputs that are given the same stream must end alike, or something went round the hook."""

@@ -152,8 +152,8 @@ class Wrapped(Subject):
 
     def head_weights(self, name: str) -> Float[Tensor, "layer head d_in d_out"]:
         cfg = self.model.cfg
-        if name in ("W_Q", "W_K") and (reason := _unusual_scores(cfg)):
-            raise Unavailable(f"With {reason}, this model's attention scores are not W_Q W_K^T / sqrt(d_head).")
+        if name in ("W_Q", "W_K"):
+            self._require_plain_scores()
         weights = getattr(self.model, name, None)
         if weights is None or weights.ndim != 4 or len(weights) != cfg.n_layers:
             raise Unavailable(f"TransformerLens doesn't give this model's {name} for every layer and head.")
@@ -201,6 +201,15 @@ class Wrapped(Subject):
                 "This model's output is not just its final norm and unembedding applied to the last residual "
                 "stream, so a stream can't be read as a prediction. Patching and ablation still work."
             )
+
+    def _require_plain_scores(self) -> None:
+        cfg, problem = self.model.cfg, "this model's attention scores are not W_Q W_K^T / sqrt(d_head)."
+        if reason := _unusual_scores(cfg):
+            raise Unavailable(f"With {reason}, {problem}")
+        # A bridge's config may not tell: GPT-Neo's claims a scale that the model doesn't apply.
+        for layer in range(cfg.n_layers):
+            if not self._guest.scores_are_plain(layer):
+                raise Unavailable(f"In layer {layer}, {problem}")
 
     @torch.no_grad()
     def _test_readout(self) -> bool:
