@@ -98,6 +98,8 @@ def _leaked_into_inputs(study: Study, episodes: Episodes) -> Iterator[str]:
         target, unseen = episodes.targets[:, query].double(), study.task.form.unseen(query)
         for name in study.task.form.shapes():
             visible = episodes.inputs[name][:, : unseen.get(name)].flatten(1).double()
+            if not visible.numel():
+                continue
             correlations = _standardised(visible).T @ _standardised(target[:, None]) / len(target)
             if (correlations.abs() > 1 - 1e-6).any():
                 leaks.setdefault(name, query)

@@ -66,7 +66,7 @@ def interchange(
         rank: The subspace's dimension.
         positions: Where to swap: a position, several, or a group. By default, at every query.
         counterfactual: How to make the source episodes. By default they are independent of the base.
-        steps: Gradient steps per site.
+        steps: Gradient steps for each of a site's two searches.
     """
     study = Study("interchange", model, task, n, seed, episodes, queries, by, default_n=1024)
     name, function = (name_of(variable), variable) if callable(variable) else study.offered("interchanges", variable)
@@ -78,8 +78,8 @@ def interchange(
 
     @torch.no_grad()
     def prepare(base: Episodes, source: Episodes) -> _Batch:
-        activations = model.capture(source, [unit.site for unit in units])[1]
-        return _Batch(reruns(model, base), activations, study.select(exact(base, source)))
+        sites = [unit.site for unit in units]
+        return _Batch(reruns(model, base, sites), model.capture(source, sites)[1], study.select(exact(base, source)))
 
     size = min(model.chunk_size(study.example), 64 if task.form.n_queries == 1 else 8)
     rngs = [stream(seed, "interchange", index) for index in range(min(steps, _TRAINING_BATCHES))]
@@ -144,18 +144,32 @@ def _swap(study: Study, batch: _Batch, unit: Unit, basis: Basis | None) -> Predi
     return study.select(batch.base.edited({unit.site: edit}))
 
 
-@torch.enable_grad()
+def _loss(study: Study, batch: _Batch, unit: Unit, basis: Basis) -> Tensor:
+    answered, output = ~batch.swapped.isnan().any(-1), _swap(study, batch, unit, basis)
+    return study.output.distance(batch.swapped[answered][None], output[answered][None]).mean()
+
+
+@torch.no_grad()
 def _learn(study: Study, training: Sequence[_Batch], unit: Unit, start: Basis, steps: int) -> Basis:
+    """The better of two searches. Plain descent misses a quiet variable beside loud ones, and whitened the reverse."""
+    site, positions = unit.site, list(unit.positions or ())
+    changes = ((batch.source[site] - batch.base.activations[site])[:, positions].flatten(0, 1) for batch in training)
+    variances, directions = torch.linalg.eigh(torch.stack([rows.T @ rows for rows in changes]).sum(0).double())
+    whitening = directions * (variances.clamp_min(0) + 0.01 * variances.mean() + 1e-20).rsqrt() @ directions.T
+    metrics = (torch.eye(len(start)), whitening / whitening.norm(dim=0).mean())
+    found = [_descend(study, training, unit, start, metric.to(start), steps) for metric in metrics]
+    return min(found, key=lambda basis: sum(float(_loss(study, batch, unit, basis)) for batch in training))
+
+
+@torch.enable_grad()
+def _descend(study: Study, training: Sequence[_Batch], unit: Unit, start: Basis, metric: Tensor, steps: int) -> Basis:
     span = start.clone().requires_grad_()
     optimiser = torch.optim.Adam([span], lr=_LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
     for step in range(steps):
-        batch = training[step % len(training)]
-        answered = ~batch.swapped.isnan().any(-1)
-        output = _swap(study, batch, unit, torch.linalg.qr(span).Q)
-        loss = study.output.distance(batch.swapped[answered][None], output[answered][None]).mean()
+        loss = _loss(study, training[step % len(training)], unit, torch.linalg.qr(metric @ span).Q)
         # Not backward(), which would leave gradients on the model's weights.
         (span.grad,) = torch.autograd.grad(loss, span)
         optimiser.step()
         schedule.step()
-    return torch.linalg.qr(span.detach()).Q
+    return torch.linalg.qr(metric @ span.detach()).Q

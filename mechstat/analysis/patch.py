@@ -53,6 +53,7 @@ def patch(
         for at, units in interventions:
             contrast.record(pair, at, pair.base.patched(units, pair.replacements))
     what = "components" if together is not None else site if isinstance(site, str) else "sites"
+    what = "heads" if what == "head" else what
     views = sweep_views(
         interventions,
         ("recovered",),

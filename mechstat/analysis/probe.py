@@ -81,7 +81,7 @@ def probe(
         tally.ratio(chunk, at, key.metric, *errors, intervals.one_minus_ratio)
         if key.metric == "r2":
             tally.count(chunk, at, "left_out", ~y.isfinite().all(-1))
-            if not several and _is_three_way_distribution(y):
+            if key.statistic == next(iter(statistics)) and _is_three_way_distribution(y):
                 decoded[key.site].append(
                     thinned(study, chunk, torch.cat([guess, y], -1).flatten(0, 1), _SIMPLEX_POINTS)
                 )
@@ -151,7 +151,8 @@ def _result(
         )
     }
     data = {}
-    scores = table[table["metric"] == "r2"].groupby("site")["value"].mean().dropna()
+    first = table[table["statistic"] == names[0]] if several else table
+    scores = first[first["metric"] == "r2"].groupby("site")["value"].mean().dropna()
     if decoded and len(scores):
         best = str(scores.idxmax())
         columns = [*_CORNERS, *(f"true_{corner}" for corner in _CORNERS)]

@@ -49,15 +49,15 @@ def shapley(
     name = choose("method", method, METHODS)
     ablated = torch.tensor(list(product((0.0, 1.0), repeat=n_heads)), dtype=torch.float64)
     subsets = [row.nonzero()[:, 0].tolist() for row in ablated]
-    weights, tally, per_subset = _shapley_weights(ablated), Tally(study), Tally(study)
+    tally, per_subset = Tally(study), Tally(study)
 
     for chunk, replacements in with_replacements(study, name, [site]):
         base, targets = reruns(model, chunk.episodes), study.select(chunk.episodes.targets)
         runs = (base.patched([Unit(site, head) for head in heads], replacements) for heads in subsets)
         outputs = torch.stack([study.finite(study.select(run)) for run in runs])
         losses = torch.stack([task.output.loss(output, targets) for output in outputs])
-        for head, share in enumerate(einsum(weights, losses, "subset head, subset e q -> head e q")):
-            tally.mean(chunk, {"layer": site.layer, "head": head}, "shapley", share)
+        for head in range(n_heads):
+            tally.mean(chunk, {"layer": site.layer, "head": head}, "shapley", _shapley_value(head, ablated, losses))
         tally.ratio(
             chunk, {"layer": site.layer}, "additivity", *_additive_variance(ablated, task.output.centre(outputs))
         )
@@ -76,12 +76,14 @@ def shapley(
     return study.result(tally.table(), {"dots": chart}, {"subsets": per_subset.table()}, method=name)
 
 
-def _shapley_weights(member: Float[Tensor, "subset head"]) -> Float[Tensor, "subset head"]:
-    """A head's value is its mean marginal effect over all orders, which is linear in the subsets' values."""
-    n_heads = member.shape[1]
-    chance = torch.tensor([1 / (n_heads * comb(n_heads - 1, size)) for size in range(n_heads)], dtype=member.dtype)
-    others = (member.sum(1, keepdim=True) - member).long()
-    return (2 * member - 1) * chance[others]
+def _shapley_value(
+    head: int, member: Float[Tensor, "subset head"], losses: Float[Tensor, "subset episode query"]
+) -> Float[Tensor, "episode query"]:
+    """The head's marginal effect, averaged over every order in which the heads could be ablated."""
+    n_heads, without = member.shape[1], member[:, head] == 0
+    chance = member.new_tensor([1 / (n_heads * comb(n_heads - 1, int(size))) for size in member[without].sum(1)])
+    # Subsets are listed in binary order, so those with the head line up with those without it.
+    return einsum(chance, losses[~without] - losses[without], "subset, subset e q -> e q")
 
 
 def _additive_variance(

@@ -232,7 +232,18 @@ class Study:
             "by": list(self.by),
         }
         described = describe(self.analysis, self._model, self.task)
-        return Result(table, described | how | meta | {"notes": self.notes}, views, data or {})
+        return Result(table, described | how | meta | {"notes": [*self.notes, *_caveats(table)]}, views, data or {})
+
+
+def _caveats(table: pd.DataFrame) -> Iterator[str]:
+    """What a figure of the table would leave unsaid."""
+    caveats = {
+        "Queries with no answer are left out, and counted as left_out, for": table["metric"] == "left_out",
+        "Some values are infinite, and can't be drawn, for": np.isinf(table["value"]),
+    }
+    for caveat, concerned in caveats.items():
+        if concerned.any():
+            yield f"{caveat} {', '.join(map(str, table.loc[concerned].iloc[:, 0].unique()))}."
 
 
 def describe(analysis: str, model: Subject | Predictor, task: Task | None) -> dict[str, Any]:

@@ -54,6 +54,10 @@ class Prompt:
         return self.features.shape[:2]
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def device(self) -> torch.device:
         return self.features.device
 

@@ -22,7 +22,7 @@ from mechstat.reporting.history import history
 from mechstat.results.result import Result
 
 # Long sequences get fewer episodes, so that a report takes about as long on any task.
-_MOST_EPISODES, _POSITIONS_IN_ALL, _FEWEST_EPISODES = 2048, 70_000, 16
+_MOST_EPISODES, _POSITIONS_IN_ALL, _FEWEST_EPISODES = 2048, 68_000, 16
 _MOST_PATCHED_POSITIONS, _MOST_PROBES = 40, 3
 
 #: Each section's question, by its anchor.
@@ -77,7 +77,7 @@ def investigate(model: Subject, task: Task, n: int | None, seed: int, on_step: C
 
 def _steps(model: Subject, task: Task, n: int | None, seed: int) -> Iterator[_Step]:
     layout = model.layout(task.sample(1, seed))
-    n = n or min(_MOST_EPISODES, _POSITIONS_IN_ALL // layout.n_positions // (1 if task.form.n_queries == 1 else 2) + 1)
+    n = n or min(_MOST_EPISODES, _POSITIONS_IN_ALL // layout.n_positions + 1)
 
     def call(analysis: Callable[..., Result], share: int, *args: Any, **kwargs: Any) -> Callable[[], Result]:
         return partial(analysis, model, task, *args, n=max(_FEWEST_EPISODES, n // share), seed=seed, **kwargs)
@@ -186,4 +186,12 @@ def _compare_by_query(model: Subject, task: Task, n: int, seed: int) -> Result:
     """At most 32 queries and the 6 nearest predictors, which is what a figure can show."""
     queries = slice(None, None, -(-task.form.n_queries // 32))
     ranking = compare(model, task, n=min(n, 32), seed=seed).data["ranking"]
-    return compare(model, task, list(ranking["estimator"][:6]), n=n, seed=seed, queries=queries, by="query")
+    by = [*_complexity(task, seed), "query"]
+    return compare(model, task, list(ranking["estimator"][:6]), n=n, seed=seed, queries=queries, by=by)
+
+
+def _complexity(task: Task, seed: int) -> list[str]:
+    """The first latent, if any, that sorts the episodes into a few kinds."""
+    latents = task.sample(256, seed).latents
+    whole = [name for name, values in latents.items() if values.ndim == 1 and not values.is_floating_point()]
+    return [name for name in whole if 2 <= len(latents[name].unique()) <= 4][:1]

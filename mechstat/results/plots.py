@@ -34,6 +34,7 @@ def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
         len(panels),
         subplot_titles=[name for name, _ in panels] if panel_columns else None,
         shared_xaxes=chart.kind != "scatter",
+        shared_yaxes="all" if chart.kind == "lines" else False,
         vertical_spacing=_GAP / total if len(panels) > 1 else 0,
     )
     figure.update_annotations(font_size=12)

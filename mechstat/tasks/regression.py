@@ -104,7 +104,7 @@ class Regression(Task):
     def statistics(self) -> dict[str, Statistic]:
         return {
             "dim_posterior": self.posterior,
-            "w": lambda episodes: episodes.latents["w"],
+            "w": lambda episodes: episodes.latents["w"][:, None].expand(-1, self.n_points, -1),
             **{f"least_squares_w_{d}": partial(_fitted_weights, d) for d in self._rival_dims},
         }
 

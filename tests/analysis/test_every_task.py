@@ -1,0 +1,128 @@
+"""One table: every analysis, on every task, under both norm placements."""
+
+import numpy as np
+import pytest
+import torch
+from small import TASKS, small_model
+
+import mechstat
+from mechstat.core.errors import Unavailable
+from mechstat.tasks._names import BUILT_IN
+
+
+def first(functions):
+    return next(iter(functions), "any")
+
+
+def patching(analysis, **options):
+    return lambda model, task, **common: analysis(model, task, first(task.counterfactuals()), **options, **common)
+
+
+#: The call, its coordinates, and a metric that must be finite somewhere.
+ANALYSES = {
+    "evaluate": (mechstat.evaluate, ["predictor"], "loss"),
+    "compare": (mechstat.compare, ["estimator"], "distance"),
+    "logit_lens": (mechstat.logit_lens, ["site"], "pearson"),
+    "tuned_lens": (mechstat.tuned_lens, ["site"], "pearson"),
+    "ov_alignment": (mechstat.ov_alignment, ["layer", "head"], "cosine"),
+    "qk_circuit": (mechstat.qk_circuit, ["layer", "head", "dest", "source"], "score"),
+    "head_scores": (mechstat.head_scores, ["layer", "head"], "previous_token"),
+    "patch": (patching(mechstat.patch), ["layer", "head"], "recovered"),
+    "path_patch": (patching(mechstat.path_patch), ["layer", "head"], "recovered"),
+    "attribution_patch": (patching(mechstat.attribution_patch), ["layer", "head"], "error"),
+    "ablate": (mechstat.ablate, ["layer", "head"], "loss_change"),
+    "shapley": (mechstat.shapley, ["layer", "head"], "shapley"),
+    "direct_attribution": (mechstat.direct_attribution, ["component"], "share"),
+    "probe": (lambda m, t, **common: mechstat.probe(m, t, first(t.statistics()), **common), ["site"], "r2"),
+    "interchange": (
+        lambda m, t, **common: mechstat.interchange(m, t, first(t.interchanges()), rank=2, steps=2, **common),
+        ["site", "subspace"],
+        "recovered",
+    ),
+    "occam": (mechstat.occam, ["hypothesis"], "weight"),
+}
+#: What a task doesn't offer must be refused, and nothing else may be.
+REFUSED = {
+    "ov_alignment": {"sequential"},
+    "interchange": set(TASKS) - {"mean-shift", "variance", "markov", "regression"},
+    "occam": set(TASKS) - {"markov", "regression"},
+}
+
+
+@pytest.fixture(autouse=True)
+def quick_tuned_lens(monkeypatch):
+    monkeypatch.setattr("mechstat.analysis.translators._ITERATIONS", 3)
+    monkeypatch.setattr("mechstat.analysis.translators._ROWS", 256)
+
+
+def test_the_table_covers_every_task_and_analysis():
+    assert {type(task) for task in TASKS.values()} == {m for m in BUILT_IN.values() if isinstance(m, type)}
+    public = {name for name, home in mechstat._HOMES.items() if home.startswith("analysis.")}
+    assert set(ANALYSES) == public - {"across", "check_task"}
+
+
+@pytest.mark.parametrize("norm_placement", ["pre", "post"])
+@pytest.mark.parametrize("task_name", TASKS)
+@pytest.mark.parametrize("name", ANALYSES)
+def test_analysis(name, task_name, norm_placement):
+    task, (analysis, coordinates, metric) = TASKS[task_name], ANALYSES[name]
+    model = small_model(task, norm_placement)
+    if task_name in REFUSED.get(name, ()):
+        with pytest.raises(Unavailable):
+            analysis(model, task, n=24)
+        return
+    table = analysis(model, task, n=24).table
+    assert list(table) == [*coordinates, "metric", "value", "low", "high"]
+    assert np.isfinite(table.loc[table["metric"] == metric, "value"]).any()
+    assert not table.duplicated([*coordinates, "metric"]).any()
+    assert not ((table["low"] > table["value"] + 1e-9) | (table["high"] < table["value"] - 1e-9)).any()
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_an_analysis_leaves_no_trace_and_its_result_survives_a_file(name, tmp_path):
+    task = TASKS["markov"]
+    model, calls = small_model(task).train(), []
+    model.add_hook("blocks.0.hook_attn_out", lambda activation, hook: calls.append(1))
+    weights = {key: weight.clone() for key, weight in model.state_dict().items()}
+    torch_state, numpy_state = torch.get_rng_state(), np.random.get_state()[1].copy()  # noqa: NPY002
+
+    result = ANALYSES[name][0](model, task, n=24)
+
+    assert all(module.training for module in model.modules())
+    assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), torch_state)
+    assert (np.random.get_state()[1] == numpy_state).all()  # noqa: NPY002
+    assert sum(len(module._forward_hooks) for module in model.modules()) == 1
+    calls.clear()
+    model.predict(task.sample(2))
+    assert calls == [1]
+
+    again = mechstat.Result.load(result.save(tmp_path / "result.json"))
+    assert again.table.equals(result.table)
+    assert again.meta == result.meta
+    for view in result.views:
+        assert again.plot(view).to_json() == result.plot(view).to_json()
+
+
+@pytest.mark.parametrize("name", sorted(set(ANALYSES) - {"ov_alignment", "qk_circuit"}))
+def test_grouping_adds_columns_and_still_plots(name):
+    task, (analysis, coordinates, _) = TASKS["markov"], ANALYSES[name]
+    result = analysis(small_model(task), task, n=24, queries=slice(-2, None), by=["order", "query"])
+    assert set(result.table) == {*coordinates, "order", "query", "metric", "value", "low", "high"}
+    assert set(result.table["query"]) == {6, 7}
+    assert set(result.table["order"]) == {1, 2}
+    assert result.plot().data
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_a_misspelt_option_is_not_dropped(name):
+    task = TASKS["markov"]
+    with pytest.raises(TypeError, match="querys"):
+        ANALYSES[name][0](small_model(task), task, querys=0)
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_a_task_that_does_not_fit_is_refused(name):
+    with pytest.raises(mechstat.MechstatError, match="Use length<=8"):
+        ANALYSES[name][0](small_model(TASKS["markov"]), TASKS["markov"].replace(length=9))

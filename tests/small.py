@@ -1,0 +1,39 @@
+"""Small tasks, and small random models in which every weight matters."""
+
+import numpy as np
+import torch
+
+import mechstat
+from mechstat import tasks
+
+TASKS = {
+    "mean-shift": tasks.MeanShift(dim=3, n_context=6, shift_std=1.0),
+    "variance": tasks.Variance(dim=3, n_context=6),
+    "threshold": tasks.Threshold(dim=2, n_context=6),
+    "multi-class": tasks.MultiClass(dim=2, n_context=6),
+    "composite": tasks.Composite(dim=2, n_context=6),
+    "sequential": tasks.Sequential(dim=2, length=5),
+    "markov": tasks.Markov(orders=(1, 2), length=8),
+    "mess3": tasks.mess3(length=5),
+    "regression": tasks.Regression(dim=4, n_points=4),
+}
+
+
+def small_model(task, norm_placement="pre", seed=0, **fields):
+    direction = "bidirectional" if task.form.n_queries == 1 else "causal"
+    config = {"n_layers": 2, "d_model": 8, "n_heads": 2, "d_head": 4, "d_mlp": 16, "act_fn": "gelu"}
+    fields = {"attention_dir": direction, "norm_placement": norm_placement, **fields}
+    model = mechstat.Model.from_config(config, task, **fields)
+    rng = np.random.default_rng(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += torch.from_numpy(0.3 * rng.standard_normal(tuple(weight.shape)))
+    return model
+
+
+def values(result, metric, **coordinates):
+    rows = result.table[result.table["metric"] == metric]
+    for name, value in coordinates.items():
+        rows = rows[rows[name] == value]
+    assert len(rows)
+    return rows["value"].to_numpy()
