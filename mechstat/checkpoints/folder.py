@@ -54,8 +54,12 @@ def write_checkpoint(model: Model, folder: Path) -> None:
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
         "meta": {key: value for key, value in model.meta.items() if key not in ("name", "source", "bundled", "task")},
     }
+    try:
+        text = json.dumps(description, indent=1) + "\n"
+    except (TypeError, ValueError) as error:
+        raise MechstatError(f"model.meta must hold plain JSON values to be saved: {error}.") from error
     write_atomically(folder / WEIGHTS, weights)
-    write_atomically(folder / DESCRIPTION, (json.dumps(description, indent=1) + "\n").encode())
+    write_atomically(folder / DESCRIPTION, text.encode())
 
 
 def read_checkpoint(folder: Path) -> Model:
@@ -81,7 +85,10 @@ def read_checkpoint(folder: Path) -> Model:
         hashlib.sha256(weights).hexdigest() == checksum,
         f"{folder / WEIGHTS} is truncated or altered: its checksum is not the one in {DESCRIPTION}.",
     )
-    set_weights(model, safetensors.torch.load(weights), folder)
+    try:
+        set_weights(model, safetensors.torch.load(weights), folder)
+    except safetensors.SafetensorError as error:
+        raise MechstatError(f"{folder / WEIGHTS} is not a safetensors file: {error}.") from error
     return model
 
 

@@ -54,7 +54,7 @@ def convert(contents: Mapping[str, Any], path: Path) -> Model:
         ours = _take_ends(theirs) | ({} if model.pos_embed is None else {"pos_embed.W_pos": positions})
         for layer in range(architecture.n_layers):
             ours |= _take_block(theirs, layer, architecture.n_heads)
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise MechstatError(f"{path} is not laid out like the authors' checkpoints: {error!r}.") from error
     require(not theirs, f"{path} has weights that mechstat doesn't know: {', '.join(list(theirs)[:4])}.")
     set_weights(model, ours, path)

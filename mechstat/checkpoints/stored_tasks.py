@@ -3,20 +3,25 @@
 import dataclasses
 import hashlib
 import importlib
-import importlib.util
 import inspect
 import json
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, get_args
 
 import numpy as np
 from torch import Tensor
 
 from mechstat.core.errors import MechstatError, choose, require, unknown
+from mechstat.core.files import read_bytes
 from mechstat.core.task import Task, check_declared
 from mechstat.tasks._names import BUILT_IN
+
+#: Begins the name of each module made from a user's `file.py`.
+FILE_MODULE_PREFIX = "mechstat_task_"
 
 
 def describe_task(task: Task) -> dict[str, Any]:
@@ -52,7 +57,7 @@ def task_maker(name: str) -> Callable[..., Task]:
     if ":" not in name:
         return BUILT_IN[choose("task", name, BUILT_IN)]
     source, _, class_name = name.rpartition(":")
-    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import_module(source)
     classes = {
         key: value
         for key, value in vars(module).items()
@@ -69,29 +74,41 @@ def _build(maker: Callable[..., Task], parameters: Mapping[str, Any]) -> Task:
             raise unknown("task parameter", name, names)
     missing = [n for n in names if accepted[n].default is inspect.Parameter.empty and n not in parameters]
     require(not missing, f"The task {maker.__name__} needs a value for {', '.join(missing)}.")
-    task = maker(**parameters)
+    task = maker(**{name: _none_if_spelt(value, accepted[name].annotation) for name, value in parameters.items()})
     check_declared(task)
     return task
 
 
-def _import_module(name: str) -> Any:
+def _none_if_spelt(value: Any, annotation: Any) -> Any:
+    """TOML has no None, so a recipe writes "none" for a parameter that takes None and no text."""
+    options = get_args(annotation)
+    spelt = isinstance(value, str) and value.lower() == "none"
+    return None if spelt and type(None) in options and str not in options else value
+
+
+def _import_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
-    except (ImportError, ValueError) as error:
-        raise MechstatError(f"Can't import the task's module {name!r}: {error}.") from error
+    except Exception as error:
+        raise MechstatError(f"Can't import the task's module {name!r}: {type(error).__name__}: {error}.") from error
 
 
-def _import_file(path: Path) -> Any:
+def _import_file(path: Path) -> ModuleType:
     require(path.is_file(), f"The task's file {path} doesn't exist.")
     # Named after its contents, so that an edited file is read again and two `task.py` don't collide.
-    name = f"mechstat_task_{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
+    source = read_bytes(path)
+    name = f"{FILE_MODULE_PREFIX}{hashlib.sha256(source).hexdigest()[:16]}"
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        sys.modules[name] = module = ModuleType(name)
+        module.__file__ = str(path)
         try:
-            spec.loader.exec_module(module)
-        except BaseException:
+            # Not through importlib, whose bytecode cache misses an edit made within the same second.
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except BaseException as error:
             del sys.modules[name]
-            raise
+            if not isinstance(error, Exception):
+                raise
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+            place = f" at line {lines[-1]}" if lines else ""
+            raise MechstatError(f"The task's file {path} failed{place}: {type(error).__name__}: {error}") from error
     return sys.modules[name]

@@ -3,7 +3,7 @@
 import tomllib
 from pathlib import Path
 
-from mechstat.core.errors import require
+from mechstat.core.errors import require, whole_number
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the zoo inside the package. In an editable install it lies beside it.
@@ -38,6 +38,7 @@ def checkpoint_path(name: str, seed: int | None) -> Path:
     if seed is None:
         recipe = tomllib.loads(recipe_path(name).read_text("utf-8")) if name in recipe_names() else {}
         seed = recipe.get("training", {}).get("seed", 0)
+    seed = whole_number("seed", seed)
     require(
         seed in available,
         f"{name} is bundled for seeds {available}, not {seed!r}. "

@@ -25,18 +25,21 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def partial_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    # Cut short, since the name itself may be as long as the system allows.
+    return path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
 
 
 def write_atomically(path: Path, contents: bytes) -> None:
-    partial = partial_path(path)
+    target = Path(os.path.realpath(path))  # a link keeps pointing where it did
+    partial = partial_path(target)
     try:
         with writing(path):
+            _require_ordinary(path)
             with partial.open("xb") as file:
                 file.write(contents)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            partial.replace(target)
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -46,10 +49,24 @@ def check_writable(path: StrPath) -> Path:
     """Find out now, not after the work, whether a file can be written. Creates its folder."""
     path = Path(path).expanduser()
     with writing(path):
-        require(not path.is_dir(), f"{path} is a folder. Give the name of a file to write.")
+        _require_ordinary(path)
+        check_writable_folder(path.parent)
         path.parent.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=path.parent).close()
     return path
+
+
+def check_writable_folder(folder: Path) -> None:
+    """Find out whether a folder can be made and written in, and leave nothing behind."""
+    with writing(folder):
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        require(nearest.is_dir(), f"Can't write in {folder}: {nearest} is a file, not a folder.")
+        TemporaryFile(dir=nearest).close()
+
+
+def _require_ordinary(path: Path) -> None:
+    """Renaming over a device or a pipe would destroy it."""
+    require(not path.is_dir(), f"{path} is a folder. Give the name of a file to write.")
+    require(path.is_file() or not path.exists(), f"{path} is a device or a pipe. Give the name of a file to write.")
 
 
 def read_bytes(path: Path) -> bytes:

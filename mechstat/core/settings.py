@@ -20,6 +20,8 @@ class Settings(pydantic.BaseModel):
             raise ValueError(f"{value} is not a value for this key")
         if isinstance(value, str) and get_origin(annotation) is Literal:
             return next((c for c in get_args(annotation) if str(c).lower() == value.lower()), value)
+        if isinstance(value, str) and annotation == tuple[str, ...]:
+            return (value,)
         return value
 
     @classmethod
