@@ -1,9 +1,13 @@
 """The command line: arguments in, one call out. Heavy imports wait inside the commands, so --help is quick."""
 
 import json
+import os
 import shlex
 import sys
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -89,12 +93,15 @@ def train(
 
         print(json.dumps(rehearse(recipe, out, values, device), indent=2))
         return
-    require(out is not None, "Say where the run goes, with -o DIR.")
-    model = mechstat.train(recipe, out, overrides=values, device=device)
-    from mechstat.training.train import status
+    if not out:
+        raise MechstatError("Say where the run goes, with -o DIR.")
+    with _resumable():
+        from mechstat.checkpoints.folder import DESCRIPTION
+        from mechstat.training.train import kept_row, status
 
-    row = next(row for row in model.meta["history"] if row["step"] == model.meta["step"])
-    print(f"Saved {out}: step {row['step']}, {status(row)}")
+        finished = os.path.exists(Path(out).expanduser() / DESCRIPTION)  # noqa: PTH110 (Path.exists can raise)
+        row = kept_row(mechstat.train(recipe, out, overrides=values, device=device))
+    print(f"{'Already trained in' if finished else 'Saved'} {out}: step {row['step']}, {status(row)}")
 
 
 @app.command()
@@ -113,18 +120,19 @@ def sweep(
     dry_run: DryRun = False,
 ) -> None:
     """Train a recipe over a grid of values and seeds. Finished runs are skipped."""
-    runs = mechstat.sweep(
-        recipe,
-        out,
-        grid=_assignments(grid, lists=True),
-        seeds=None if seeds is None else _values(seeds),
-        overrides=_assignments(overrides),
-        workers=workers,
-        threads=threads,
-        scheduler=scheduler,
-        device=device,
-        dry_run=dry_run,
-    )
+    with _resumable():
+        runs = mechstat.sweep(
+            recipe,
+            out,
+            grid=_assignments(grid, lists=True),
+            seeds=None if seeds is None else _values(seeds),
+            overrides=_assignments(overrides),
+            workers=workers,
+            threads=threads,
+            scheduler=scheduler,
+            device=device,
+            dry_run=dry_run,
+        )
     print(runs.drop(columns=["folder", "error"]).to_string(index=False))
     failed = runs[runs["status"] == "failed"]
     details = "".join(f"\n{run.folder}: {run.error}" for run in failed.itertuples())
@@ -149,6 +157,15 @@ def list_bundled() -> None:
         print(f"  {name:<24}{(maker.__doc__ or '').strip().splitlines()[0]}")
 
 
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Stopped. Run the same command again to resume.", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
 def _assignments(items: list[str] | None, lists: bool = False) -> dict[str, Any]:
     values = {}
     for item in items or []:
@@ -160,16 +177,23 @@ def _assignments(items: list[str] | None, lists: bool = False) -> dict[str, Any]
 
 
 def _value(text: str) -> Any:
-    """A TOML value, or else the text itself, so that names need no quotes."""
+    """A TOML value, or else the text itself. Names need no quotes, even in a list, since shells strip them."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return text
+        return _values(text[1:-1]) if text.startswith("[") and text.endswith("]") else text
 
 
 def _values(text: str) -> list[Any]:
-    listed = _value(f"[{text}]")
-    return listed if isinstance(listed, list) else [_value(part.strip()) for part in text.split(",")]
+    """Values between the commas that lie outside all brackets."""
+    parts, depth = [""], 0
+    for character in text:
+        depth += (character in "[{") - (character in "]}")
+        if character == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return [_value(part.strip()) for part in parts if part.strip()]
 
 
 def main() -> None:
@@ -178,8 +202,3 @@ def main() -> None:
     except MechstatError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
-    except SystemExit as stop:
-        # Typer turns Ctrl-C into this exit code.
-        if stop.code == 130 and sys.argv[1:2] in (["train"], ["sweep"]):
-            print("Stopped. Run the same command again to resume from the last snapshot.", file=sys.stderr)
-        raise

@@ -14,6 +14,8 @@ from mechstat.core.task import Task, draw_checked, has, predictors
 from mechstat.training.reading import Plan
 from mechstat.training.recipe import Corruption
 
+_STAGES_CHECKED = 32
+
 
 class Batch(NamedTuple):
     episodes: Episodes
@@ -35,6 +37,15 @@ def check_batches(plan: Plan) -> None:
     for name in recipe.curriculum:
         if name not in numeric:
             raise unknown("numeric task parameter for a curriculum", name, numeric)
+    # A sampler or a Bayes predictor of the wrong shape fails here, not at the first evaluation.
+    _draw(task, 2, stream(0, "check"), recipe.corruption, has(task, "bayes"))
+
+
+def curriculum_stages(plan: Plan) -> list[Task]:
+    """Tasks from all along each ramp, so that one that can't be built or doesn't fit is found before training."""
+    ramps = plan.recipe.curriculum.values()
+    steps = {ramp.steps * index // _STAGES_CHECKED for ramp in ramps for index in range(_STAGES_CHECKED)}
+    return [task_at(plan, step) for step in sorted(steps)]
 
 
 def task_at(plan: Plan, step: int) -> Task:
@@ -63,6 +74,10 @@ def validation_batch(plan: Plan, task: Task) -> Batch:
 def _draw(task: Task, n: int, rng: np.random.Generator, corruption: Corruption, with_bayes: bool) -> Batch:
     episodes = draw_checked(task, n, rng)
     bayes = predictors(task)["bayes"](episodes) if with_bayes else None
+    require(
+        bayes is None or not bayes.isnan().any(),
+        f"{type(task).__name__}.bayes returned NaN. A Bayes predictor has an answer for every query.",
+    )
     if isinstance(task.form, Labelled):
         episodes = corrupt(episodes, task.form, corruption, rng)
     return Batch(episodes, bayes)

@@ -1,37 +1,36 @@
 """Running a sweep's runs on Dask workers. Each trains on its own disk, and sends the finished folder back."""
 
-import tempfile
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 
+from mechstat import __version__
 from mechstat.checkpoints.folder import DESCRIPTION
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.files import write_atomically, writing
-from mechstat.training.pool import Outcome, cores
+from mechstat.training.pool import Outcome
 from mechstat.training.reading import Plan
-from mechstat.training.run_folder import LOCK, RunFolder
-from mechstat.training.worker import Job, carry_out, describe_failure, pack
+from mechstat.training.remote import train_remotely
+from mechstat.training.run_folder import RunFolder
+from mechstat.training.worker import Job, describe_failure, pack
 
-# Torch's thread count belongs to the process, so a worker takes its runs one at a time.
-_ONE_RUN = threading.Lock()
+_CONNECT_SECONDS = 30
 
 
 def run_on_cluster(
     plans: Mapping[Path, Plan], address: str, threads: int | None, device: str | None
-) -> Iterator[Outcome]:
+) -> Generator[Outcome, None, None]:
     """The scheduler gives a lost worker's run to another, which starts it again and ends the same."""
     try:
         from distributed import Client, as_completed
     except ImportError:
         raise MechstatError("A Dask scheduler needs Dask. Install mechstat's `cluster` extra.") from None
     try:
-        client = Client(address, timeout=10, set_as_default=False)
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise MechstatError(f"Can't reach a Dask scheduler at {address}: {error}") from None
     with client:
         folders = {
-            client.submit(_train_remotely, pack(Job(plan, threads, device)), pure=False): folder
+            client.submit(train_remotely, pack(Job(plan, threads, device)), __version__, pure=False): folder
             for folder, plan in plans.items()
         }
         for future in as_completed(list(folders), loop=client.loop):
@@ -43,16 +42,6 @@ def run_on_cluster(
             else:
                 yield folder, ""
             future.release()
-
-
-def _train_remotely(packed: bytes) -> dict[str, bytes]:
-    from distributed import get_worker
-
-    worker = get_worker()
-    with _ONE_RUN, tempfile.TemporaryDirectory(dir=worker.local_directory) as scratch:
-        carry_out(packed, Path(scratch), default_threads=min(worker.state.nthreads, cores()))
-        files = (path for path in Path(scratch).rglob("*") if path.is_file() and path.name != LOCK)
-        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in files}
 
 
 def _receive(files: Mapping[str, bytes], folder: RunFolder) -> None:

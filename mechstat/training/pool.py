@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ def cores() -> int:
 
 def run_in_pool(
     plans: Mapping[Path, Plan], workers: int | None, threads: int | None, device: str | None
-) -> Iterator[Outcome]:
+) -> Generator[Outcome, None, None]:
     """Each run has a process of its own, so that a crash costs no other run.
 
     `concurrent.futures` would fail them all with the first, and would import the user's script again.
@@ -68,7 +68,8 @@ def _start(job: Job, folder: Path, scratch: Path) -> _Running:
     scratch.write_bytes(pack(job))
     # The child finds modules where we do, so that a task from the user's own package unpickles.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(job.threads)}
-    command = [sys.executable, "-m", "mechstat.training.worker", str(folder)]
+    # -P keeps a file in the current folder, such as a random.py, from shadowing a module that we import.
+    command = [sys.executable, "-P", "-m", "mechstat.training.worker", str(folder)]
     with scratch.open("rb") as stdin, scratch.with_suffix(".log").open("wb") as stderr:
         process = subprocess.Popen(command, stdin=stdin, stderr=stderr, env=environment)
     return _Running(folder, process, scratch.with_suffix(".log"))

@@ -2,6 +2,8 @@
 
 import codecs
 import copy
+import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,6 +36,7 @@ def read_plan(source: RecipeSource, overrides: Mapping[str, Any] | None = None, 
     if isinstance(source, Mapping):
         values, what, folder = copy.deepcopy(dict(source)), "The recipe", Path()
     else:
+        require(isinstance(source, str | os.PathLike), f"A recipe is a file, a bundled name or a dict, not {source!r}.")
         path = _locate(source)
         values, what, folder = _parse(path), f"The recipe {source}", path.parent
     check_format(what, values.get("format", FORMAT), FORMAT)
@@ -51,7 +54,7 @@ def read_plan(source: RecipeSource, overrides: Mapping[str, Any] | None = None, 
     file, _, class_name = name.rpartition(":")
     # A file that the recipe names lies beside it. One that an override names is where the user stands.
     if file.endswith(".py") and "task.name" not in (overrides or {}):
-        name = f"{folder / file}:{class_name}"
+        name = f"{folder / Path(file).expanduser()}:{class_name}"
     return Plan(recipe, named_task(name, parameters))
 
 
@@ -68,11 +71,15 @@ def _parse(path: Path) -> dict[str, Any]:
     contents = read_bytes(path)
     encoding = "utf-16" if contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return tomllib.loads("\n".join(contents.decode(encoding).replace("\r\n", "\n").split("\r")))
+        lines = re.split(r"\r\n|\r|\n", contents.decode(encoding))
+        return tomllib.loads("\n".join(lines))
     except UnicodeDecodeError as error:
         raise MechstatError(f"The recipe {path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise MechstatError(f"The recipe {path} is not valid TOML: {error}.") from None
+        # Escaped, so that a no-break space or a curly quote from a word processor shows.
+        place = re.search(r"at line (\d+)", str(error))
+        line = f" That line is {lines[int(place[1]) - 1][:120]!a}." if place else ""
+        raise MechstatError(f"The recipe {path} is not valid TOML: {error}.{line}") from None
 
 
 def _override(values: dict[str, Any], key: str, value: Any) -> None:
@@ -80,4 +87,4 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
     for table in tables:
         values = values.setdefault(table, {})
         require(isinstance(values, dict), f"Can't set {key}: {table} is a value, not a table.")
-    values[leaf] = copy.deepcopy(value)
+    values[leaf] = value.tolist() if hasattr(value, "tolist") else copy.deepcopy(value)

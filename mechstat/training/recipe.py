@@ -87,3 +87,10 @@ class Recipe(Settings):
     corruption: Corruption = Corruption()
     #: Further validation sets: a name, and the task parameters that differ.
     monitors: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _monitors_have_their_own_columns(self) -> Self:
+        taken = {"train", "bayes", *(f"{name}_bayes" for name in self.monitors)}
+        for name in taken.intersection(self.monitors):
+            raise ValueError(f"A monitor named {name!r} would overwrite the history's {name}_loss. Rename it")
+        return self

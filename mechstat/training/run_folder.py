@@ -13,10 +13,18 @@ from torch import Tensor
 
 from mechstat.checkpoints.folder import DESCRIPTION
 from mechstat.core.errors import MechstatError, require
-from mechstat.core.files import PARTIAL_SUFFIX, check_format, read_bytes, write_atomically, writing
+from mechstat.core.files import (
+    PARTIAL_SUFFIX,
+    check_format,
+    check_writable_folder,
+    read_bytes,
+    write_atomically,
+    writing,
+)
 from mechstat.training.recipe import FORMAT, Recipe
 
 RECIPE, RESUME, LOCK = "recipe.json", "resume.safetensors", ".lock"
+_LEFTOVER = f".*{PARTIAL_SUFFIX}"
 
 
 class RunFolder:
@@ -28,14 +36,19 @@ class RunFolder:
         return (self.path / DESCRIPTION).exists()
 
     def check(self) -> None:
-        """Refuse a folder that holds anything but this same run. Touches nothing."""
-        if not self.path.exists():
-            return
-        require(self.path.is_dir(), f"{self.path} is a file. A run needs a folder.")
-        if not (self.path / RECIPE).exists():
-            others = [p.name for p in self.path.iterdir() if p.name != LOCK and p.suffix != PARTIAL_SUFFIX]
+        """Refuse a folder that holds anything but this same run, or that can't be written. Touches nothing."""
+        with writing(self.path):
+            require(not self.path.is_file(), f"{self.path} is a file. A run needs a folder.")
+            names = [path.name for path in self.path.iterdir()] if self.path.exists() else []
+        if RECIPE in names:
+            self._check_same_run()
+        else:
+            others = [name for name in names if name != LOCK and not Path(name).match(_LEFTOVER)]
             require(not others, f"{self.path} holds other files. Choose a new or empty folder.")
-            return
+        if not self.finished:
+            check_writable_folder(self.path)
+
+    def _check_same_run(self) -> None:
         try:
             stored = json.loads(read_bytes(self.path / RECIPE))
             check_format(f"The run in {self.path}", stored["format"], FORMAT)
@@ -66,7 +79,7 @@ class RunFolder:
                 raise MechstatError(f"Another process is training in {self.path}. Wait for it, or stop it.") from None
         try:
             self.check()  # again: another run may have begun and ended before we held the lock
-            for leftover in list(self.path.rglob(f".*{PARTIAL_SUFFIX}")):
+            for leftover in list(self.path.rglob(_LEFTOVER)):
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
             if not (self.path / RECIPE).exists():
                 write_atomically(self.path / RECIPE, (json.dumps(self.recipe, indent=1) + "\n").encode())
@@ -85,9 +98,11 @@ class RunFolder:
         try:
             with safetensors.safe_open(self.path / RESUME, "pt") as file:
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-                return tensors, json.loads(file.metadata()["progress"])
-        except safetensors.SafetensorError as error:
+                progress = json.loads(file.metadata()["progress"])
+                check_format(str(self.path / RESUME), progress["format"], FORMAT)
+        except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
             raise MechstatError(f"{self.path / RESUME} is damaged. Delete it to restart the run.") from error
+        return tensors, progress
 
     def drop_state(self) -> None:
         (self.path / RESUME).unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ import torch
 
 from mechstat.checkpoints.folder import read_checkpoint
 from mechstat.core.errors import MechstatError, require, whole_number
-from mechstat.core.files import StrPath, check_writable
+from mechstat.core.files import StrPath
 from mechstat.core.progress import progress_bar
 from mechstat.core.task import Task
+from mechstat.nn.devices import pick_device
 from mechstat.training.cluster import run_on_cluster
 from mechstat.training.pool import run_in_pool
 from mechstat.training.reading import Plan, RecipeSource, read_plan
 from mechstat.training.run_folder import RunFolder
+from mechstat.training.train import kept_row
 from mechstat.training.trainer import Trainer
 
 
@@ -60,6 +63,8 @@ def sweep(
     workers = None if workers is None else whole_number("workers", workers, 1)
     threads = None if threads is None else whole_number("threads", threads, 1)
     require(scheduler is None or workers is None, "A Dask scheduler has its own workers. Leave out workers.")
+    if scheduler is None:
+        pick_device(device)
     for values, plan in _combinations(recipe, grid or {}, seeds, overrides or {}, task):
         folder = root.joinpath(*(_folder_name(*item) for item in values.items()), f"seed-{plan.recipe.training.seed}")
         require(folder not in rows, f"The grid or the seeds name {folder} twice.")
@@ -72,13 +77,13 @@ def sweep(
 
     errors: dict[Path, str] = {}
     if plans and not dry_run:
-        check_writable(root / "run")
         outcomes = (
             run_in_pool(plans, workers, threads, device)
             if scheduler is None
             else run_on_cluster(plans, scheduler, threads, device)
         )
-        with progress_bar(progress) as bar:
+        # Closing stops the runs at once on Ctrl-C, which a traceback kept by a notebook would put off.
+        with closing(outcomes), progress_bar(progress) as bar:
             for folder, error in bar.track(outcomes, len(plans), description="runs"):
                 rows[folder]["status"] = "failed" if error else "trained"
                 errors |= {folder: error} if error else {}
@@ -99,18 +104,22 @@ def _combinations(
     overrides: Mapping[str, Any],
     task: Task | None,
 ) -> list[tuple[dict[str, Any], Plan]]:
-    require(seeds is None or isinstance(seeds, Iterable), "seeds must list them, as in range(3).")
+    require(
+        seeds is None or (isinstance(seeds, Iterable) and not isinstance(seeds, str)),
+        "seeds must list them, as in range(3).",
+    )
     seeded: list[dict[str, Any]] = [{}] if seeds is None else [{"training.seed": seed} for seed in seeds]
     require(seeded, "seeds is empty.")
     require("training.seed" not in grid, "List the seeds in seeds, not in the grid.")
     for key, values in grid.items():
         require(
-            hasattr(values, "__len__") and not isinstance(values, str) and len(values),
+            hasattr(values, "__len__") and not isinstance(values, str | Mapping) and len(values),
             f"The grid needs a list of values for {key}.",
         )
     twice = [key for key, count in Counter([*grid, *overrides, *seeded[0]]).items() if count > 1]
     require(not twice, f"{', '.join(twice)} is both fixed and swept.")
-    lists = [values.tolist() if hasattr(values, "tolist") else values for values in grid.values()]
+    # NumPy's numbers must name the same folders as Python's.
+    lists = [[value.tolist() if hasattr(value, "tolist") else value for value in values] for values in grid.values()]
     points = [dict(zip(grid, values, strict=True)) for values in product(*lists)]
     return [(point, read_plan(recipe, {**overrides, **point, **seed}, task)) for point in points for seed in seeded]
 
@@ -123,8 +132,6 @@ def _folder_name(key: str, value: Any) -> str:
 
 
 def _metrics(folder: Path) -> dict[str, float]:
-    meta = read_checkpoint(folder).meta
-    row = next(row for row in meta["history"] if row["step"] == meta["step"])
-    return {name: value for name, value in row.items() if name != "episodes"} | {
-        "seconds": meta["history"][-1]["seconds"]
-    }
+    model = read_checkpoint(folder)
+    metrics = {name: value for name, value in kept_row(model).items() if name != "episodes"}
+    return metrics | {"seconds": model.meta["history"][-1]["seconds"]}

@@ -1,7 +1,9 @@
 """mechstat.train: run a recipe into a folder, or carry on where it stopped."""
 
+import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +61,10 @@ def run_plan(plan: Plan, out: Path, device: str | None, progress: bool) -> Model
         if not folder.finished:
             if state := folder.load_state():
                 trainer.load_state(*state)
-            with flushing_denormals(), torch.enable_grad():
-                _loop(trainer, folder, progress)
-            _finish(trainer, folder)
+            with _saying_how_to_go_on(out):
+                with flushing_denormals(), torch.enable_grad():
+                    _loop(trainer, folder, progress)
+                _finish(trainer, folder)
         folder.drop_state()
     model = read_checkpoint(out)
     model.task = plan.task
@@ -74,20 +77,35 @@ def _loop(trainer: Trainer, folder: RunFolder, progress: bool) -> None:
     began = time.monotonic() - (trainer.history[-1]["seconds"] if trainer.history else 0)
     with progress_bar(progress) as bar:
         line = bar.add_task("training", total=training.steps, completed=trainer.step)
-        try:
-            while trainer.step < training.steps:
-                trainer.train_step()
-                bar.advance(line)
-                if trainer.step % training.eval_every == 0 or trainer.step == training.steps:
-                    bar.update(line, description=status(trainer.evaluate(time.monotonic() - began)))
-                    _snapshot(trainer, folder)
-        except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"Train into {folder.path} again to resume from the last snapshot.")
-            raise
-        except Diverged as error:
-            survivors = snapshots(folder.path)
-            kept = f" The last good snapshot is {survivors[-1]}." if survivors else ""
-            raise MechstatError(f"{error}{kept} Lower training.lr, and train into another folder.") from None
+        while trainer.step < training.steps:
+            trainer.train_step()
+            bar.advance(line)
+            if trainer.step % training.eval_every == 0 or trainer.step == training.steps:
+                bar.update(line, description=status(trainer.evaluate(time.monotonic() - began)))
+                _snapshot(trainer, folder)
+
+
+@contextmanager
+def _saying_how_to_go_on(out: Path) -> Iterator[None]:
+    resume = f"Train into {out} again to resume from the last snapshot."
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(resume)
+        raise
+    except Diverged as error:
+        survivors = snapshots(out)
+        kept = f" The last good snapshot is {survivors[-1]}." if survivors else ""
+        raise MechstatError(f"{error}{kept} Lower training.lr, and train into another folder.") from None
+    except MechstatError as error:
+        if isinstance(error.__cause__, OSError):
+            raise MechstatError(f"{error} {resume}") from error.__cause__
+        raise
+
+
+def kept_row(model: Model) -> Row:
+    """The history's row for the step whose weights the model has."""
+    return next(row for row in model.meta["history"] if row["step"] == model.meta["step"])
 
 
 def status(row: Row) -> str:
@@ -97,8 +115,9 @@ def status(row: Row) -> str:
 
 def _snapshot(trainer: Trainer, folder: RunFolder) -> None:
     path = snapshot_path(folder.path, trainer.step)
-    if not path.exists():  # it does if the run was killed between these two writes
-        save(_described(trainer, trainer.step), path)
+    # One left by an earlier attempt belongs to another trajectory, if the device or the thread count differed.
+    shutil.rmtree(path, ignore_errors=True)
+    save(_described(trainer, trainer.step), path)
     folder.save_state(*trainer.state())
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from mechstat.core.errors import MechstatError, require
+from mechstat.core.task import Task
 from mechstat.nn.initialise import initialise
 from mechstat.nn.model import Model
-from mechstat.training.batches import Batch, check_batches, task_at, training_batch, validation_batch
+from mechstat.training.batches import Batch, check_batches, curriculum_stages, training_batch, validation_batch
 from mechstat.training.optimisers import Optimisers
 from mechstat.training.reading import Plan
 
@@ -28,18 +29,13 @@ class Trainer:
         """Checks everything about the plan that can be checked without training."""
         recipe, task = plan.recipe, plan.task
         check_batches(plan)
-        require(
-            recipe.model.attention_dir == "causal" or task.form.n_queries == 1,
-            "With a query at several positions, bidirectional attention would let the model read its targets. "
-            'Use attention_dir = "causal".',
-        )
         self.plan, self.device = plan, device
         self.model = Model(recipe.model, task.form, task.output, task)
         self.validation_tasks = {"": task} | {
             f"{name}_": task.replace(**changes) for name, changes in recipe.monitors.items()
         }
-        for variant in (task_at(plan, 0), *self.validation_tasks.values()):
-            self.model.check_fits(variant)
+        for variant in (*self.validation_tasks.values(), *curriculum_stages(plan)):
+            self._check_variant(variant)
         initialise(self.model, recipe.init, recipe.training.seed)
         self.optimisers = Optimisers(self.model.to(device), recipe.training)
         on_gpu = device.type == "cuda"
@@ -50,6 +46,20 @@ class Trainer:
         self.history: list[Row] = []
         self.best: dict[str, Tensor] = {}
         self._recent: dict[str, list[float]] = defaultdict(list)
+
+    def _check_variant(self, variant: Task) -> None:
+        self.model.check_fits(variant)
+        require(
+            self.model.architecture.attention_dir == "causal" or not variant.form.unseen(0),
+            "With a query at every position, bidirectional attention would let the model read its targets. "
+            'Use attention_dir = "causal".',
+        )
+        # Under another loss, the variant's Bayes predictor would be neither the right target nor the floor.
+        require(
+            variant.output == self.plan.task.output,
+            f"A curriculum or a monitor can't change the loss, and one turns {self.plan.task.output} into "
+            f"{variant.output}. Train a separate run for each.",
+        )
 
     def train_step(self) -> None:
         episodes, bayes = training_batch(self.plan, self.step)

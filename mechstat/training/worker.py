@@ -7,6 +7,8 @@ from typing import NamedTuple
 import cloudpickle
 import torch
 
+from mechstat.checkpoints.stored_tasks import FILE_MODULE_PREFIX
+from mechstat.core.errors import MechstatError
 from mechstat.training.reading import Plan
 from mechstat.training.train import run_plan
 
@@ -23,9 +25,15 @@ def pack(job: Job) -> bytes:
     Only the user's own workers ever unpickle this, and it is never stored with a run.
     """
     module = sys.modules.get(type(job.plan.task).__module__)
-    if module is not None and module.__name__.startswith("mechstat_task_"):
+    if module is not None and module.__name__.startswith(FILE_MODULE_PREFIX):
         cloudpickle.register_pickle_by_value(module)
-    return bytes(cloudpickle.dumps(tuple(job)))
+    try:
+        return bytes(cloudpickle.dumps(tuple(job)))
+    except Exception as error:
+        raise MechstatError(
+            f"{type(job.plan.task).__name__} can't be sent to another process: {error}. "
+            "Open files, locks and the like inside its methods."
+        ) from error
 
 
 def carry_out(packed: bytes, folder: Path, default_threads: int = 1) -> None:
@@ -35,7 +43,7 @@ def carry_out(packed: bytes, folder: Path, default_threads: int = 1) -> None:
 
 
 def describe_failure(error: BaseException) -> str:
-    own = type(error).__module__.startswith("mechstat")
+    own = isinstance(error, MechstatError)
     return " ".join((str(error) if own else f"{type(error).__name__}: {error}").split())
 
 

@@ -1,0 +1,163 @@
+"""Sweeps in real processes: the local pool, and a Dask cluster on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from training.tiny_runs import coin_recipe, same_weights, tiny, train
+
+import mechstat
+from mechstat import MechstatError
+from mechstat.checkpoints.folder import snapshots
+from mechstat.training import pool
+from mechstat.training.remote import train_remotely
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+
+
+def sweep(recipe, out, **options):
+    return mechstat.sweep(recipe, out, threads=1, device="cpu", progress=False, **options)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@posix
+@pytest.mark.slow
+def test_in_the_pool_neither_an_exception_nor_a_crash_costs_another_run(tmp_path, monkeypatch):
+    recipe = coin_recipe(tmp_path / "project")
+    monkeypatch.chdir(tmp_path)
+    Path("random.py").write_text("raise SystemExit('The current folder shadowed the standard library.')")
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    runs = sweep(recipe, "sweep", grid={"task.trouble": ["crash", "raise", "none"]}, workers=2)
+    assert runs["status"].tolist() == ["failed", "failed", "trained"]
+    assert runs["error"].tolist() == ["Its process was killed by signal 9.", "RuntimeError: the coin rolled away", ""]
+    assert same_weights(mechstat.load(runs["folder"][2]), train(recipe, "alone"))
+
+
+@pytest.mark.parametrize(
+    ("cores", "runs", "workers", "threads", "expected"),
+    [(4, 6, None, None, (4, 1)), (8, 2, None, None, (2, 4)), (4, 6, None, 2, (2, 2)), (2, 6, 3, None, (3, 1))],
+)
+def test_the_pool_shares_out_the_cores(tmp_path, monkeypatch, cores, runs, workers, threads, expected):
+    slots, given = set(), set()
+
+    def start(job, folder, scratch):
+        slots.add(scratch)
+        given.add(job.threads)
+        scratch.touch()
+        return pool._Running(folder, SimpleNamespace(poll=lambda: 0, returncode=0), scratch)
+
+    monkeypatch.setattr(pool, "cores", lambda: cores)
+    monkeypatch.setattr(pool, "_start", start)
+    plans = {tmp_path / str(run): None for run in range(runs)}
+    assert dict(pool.run_in_pool(plans, workers, threads, "cpu")) == dict.fromkeys(plans, "")
+    assert (len(slots), *given) == expected
+
+
+def test_ctrl_c_stops_the_pools_processes(tmp_path, monkeypatch):
+    processes = []
+
+    def start(job, folder, scratch):
+        processes.append(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]))
+        return pool._Running(folder, processes[-1], scratch)
+
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pool, "_start", start)
+    monkeypatch.setattr(pool, "time", SimpleNamespace(sleep=interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        sweep(tiny(), tmp_path, seeds=[0, 1, 2], workers=2)
+    assert [process.poll() is not None for process in processes] == [True, True]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A scheduler's address and its two workers, each in a folder of its own."""
+    pytest.importorskip("distributed")
+    described = tmp_path / "scheduler.json"
+    with ExitStack() as stack:
+
+        def start(name, program, *arguments):
+            (tmp_path / name).mkdir()
+            command = [sys.executable, "-m", f"distributed.cli.dask_{program}", "--host", "127.0.0.1", *arguments]
+            command += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", described]
+            process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path / name))
+            stack.callback(process.kill)
+            return process
+
+        scheduler = start("scheduler", "scheduler", "--port", "0")
+        wait_for(lambda: scheduler.poll() is not None or (described.exists() and described.read_text().endswith("}")))
+        options = ["--nthreads", "1", "--no-nanny", "--memory-limit", "0", "--local-directory", "."]
+        yield json.loads(described.read_text())["address"], [start(name, "worker", *options) for name in "ab"]
+
+
+@posix
+@pytest.mark.slow
+def test_dask_loses_a_worker_and_still_ends_like_the_local_pool(tmp_path, cluster):
+    address, workers = cluster
+    recipe, gate, waiter = coin_recipe(tmp_path / "project"), tmp_path / "gate", tmp_path / "gate.pid"
+    options = {
+        "grid": {"training.optimizer": ["adamw", "muon"]},
+        "seeds": [0, 1],
+        "overrides": {"task.gate": str(gate)},
+    }
+    local = sweep(recipe, tmp_path / "local", workers=2, **options)
+
+    def kill_the_worker_that_waits():
+        wait_for(waiter.is_symlink)
+        victim = next(worker for worker in workers if worker.pid == int(waiter.readlink().name))
+        victim.kill()
+        return victim.wait()
+
+    gate.touch()
+    with ThreadPoolExecutor() as background:
+        killed = background.submit(kill_the_worker_that_waits)
+        remote = sweep(recipe, tmp_path / "remote", scheduler=address, **options)
+    assert killed.result() == -signal.SIGKILL
+    assert remote["status"].tolist() == ["trained"] * 4
+    assert remote.drop(columns=["folder", "seconds"]).equals(local.drop(columns=["folder", "seconds"]))
+    for folders in zip(local["folder"], remote["folder"], strict=True):
+        here, there = ([*snapshots(Path(folder)), folder] for folder in folders)
+        assert len(there) == 4
+        assert all(same_weights(*map(mechstat.load, pair)) for pair in zip(here, there, strict=True))
+    assert set(sweep(recipe, tmp_path / "remote", scheduler=address, **options)["status"]) == {"skipped"}
+
+    mixed = sweep(recipe, tmp_path / "mixed", scheduler=address, grid={"task.trouble": ["raise", "none"]})
+    assert mixed["status"].tolist() == ["failed", "trained"]
+    assert mixed["error"][0] == "RuntimeError: the coin rolled away"
+
+
+def test_a_scheduler_that_does_not_answer_is_named(tmp_path, monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr("mechstat.training.cluster._CONNECT_SECONDS", 0.2)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(MechstatError, match=f"Can't reach a Dask scheduler at {address}"):
+            sweep(tiny(), tmp_path, scheduler=address)
+
+
+def test_without_dask_the_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(MechstatError, match="`cluster` extra"):
+        sweep(tiny(), tmp_path, scheduler="unused")
+
+
+def test_a_worker_with_another_version_refuses_the_run():
+    with pytest.raises(MechstatError, match=r"not 0\.0\.0\. Install the same"):
+        train_remotely(b"", "0.0.0")
