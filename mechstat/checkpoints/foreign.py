@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -13,6 +14,13 @@ from mechstat.checkpoints import hooked_transformer, icl_transformer
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.files import refuse_lfs_pointer
 from mechstat.nn.model import Model
+
+# A HookedTransformerConfig's fields include NumPy numbers. These names, old and new, can build nothing else.
+_NUMPY_NUMBERS: list[Any] = [
+    *((np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    np.dtype,
+    *(type(np.dtype(name)) for name in ("float32", "float64", "int64")),
+]
 
 
 def read_foreign(path: Path, config: Any) -> Model:
@@ -38,7 +46,8 @@ def _read_tensors(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        return torch.load(path, weights_only=True, map_location="cpu")
+        with torch.serialization.safe_globals(_NUMPY_NUMBERS):
+            return torch.load(path, weights_only=True, map_location="cpu")
     except Exception as error:  # a damaged pickle can raise nearly anything
         pickled = re.search(r"GLOBAL ([\w.]+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if pickled:

@@ -79,6 +79,8 @@ class Task:
                 object.__setattr__(self, name, adapter.validate_python(plain))
             except pydantic.ValidationError as error:
                 problems.append(f"{name}={value!r}: {error.errors()[0]['msg'].lower()}")
+            if isinstance(plain, bool) and not isinstance(getattr(self, name), bool):
+                problems.append(f"{name}={value!r}: it needs a number")
         require(not problems, f"{type(self).__name__} can't take {'; '.join(problems)}.")
 
     def draw(self, n: int, rng: np.random.Generator) -> Episodes:

@@ -45,6 +45,7 @@ CASES = {
     "mechstat.load or mechstat.wrap": lambda m: mechstat.evaluate(torch.nn.Linear(1, 1), TASK),
     "returned shape": lambda m: mechstat.compare(m, TASK, {"flat": lambda e: torch.zeros(len(e))}),
     "5 counterfactuals for 3": lambda m: mechstat.patch(m, TASK, TASK.sample(5), episodes=TASK.sample(3)),
+    "dim=True: it needs a number": lambda m: tasks.MeanShift(dim=True),
     "Lower the order": lambda m: tasks.Markov(orders=(1, 40)),
 }
 

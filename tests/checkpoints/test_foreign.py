@@ -4,6 +4,7 @@ import pickle
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -139,3 +140,13 @@ def test_code_in_a_pickle_does_not_run(tmp_path, monkeypatch, dump):
     assert not module.mark.exists()
     pickle.loads(pickle.dumps(module))
     assert module.mark.exists()  # so plain unpickling would have shown
+
+
+def test_a_stored_config_may_hold_numpy_numbers_but_no_numpy_objects(tmp_path):
+    task, config = mechstat.tasks.Markov(length=4), {"n_layers": 1, "d_model": 8, "n_heads": 2, "act_fn": "relu"}
+    model = mechstat.Model.from_config(config, task)
+    torch.save({"cfg": config | {"attn_scale": np.sqrt(4)}, "weights": model.state_dict()}, tmp_path / "model.pt")
+    assert torch.equal(mechstat.load(tmp_path / "model.pt").predict(task.sample(2)), model.predict(task.sample(2)))
+    torch.save({"cfg": np.array([print], dtype=object), "weights": model.state_dict()}, tmp_path / "model.pt")
+    with pytest.raises(mechstat.MechstatError, match="pickled numpy"):
+        mechstat.load(tmp_path / "model.pt")

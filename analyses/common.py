@@ -1,0 +1,42 @@
+"""Where the scripts keep what they make, and which models they look at."""
+
+import os
+from pathlib import Path
+
+import pandas as pd
+
+import mechstat
+
+HERE = Path(__file__).parent
+TABLES, FIGURES, RUNS = HERE / "tables", HERE / "figures", HERE.parent / "runs"
+SEEDS = (0, 1, 2)
+
+
+def keep(name: str, table: pd.DataFrame) -> None:
+    table.to_csv(TABLES / f"{name}.csv", index=False, float_format="%.4g")
+    print(f"\n{name}\n{table.to_string(index=False, max_rows=80, float_format='{:.4g}'.format)}")
+
+
+def draw(name: str, result: mechstat.Result, view: str | None = None) -> None:
+    result.export(FIGURES / f"{name}.html", view)
+
+
+def rows(result: mechstat.Result, *metrics: str, **columns: object) -> pd.DataFrame:
+    """Some of a result's metrics, with constant columns in front."""
+    table = result.table[result.table["metric"].isin(metrics)]
+    return table.assign(**columns)[[*columns, *table]]
+
+
+def authors(folder: str) -> dict[int, mechstat.Model]:
+    """The first paper's own checkpoints in one folder, by seed. They are not ours to ship."""
+    reference = os.environ.get("MECHSTAT_REFERENCE_DATA")
+    if not reference:
+        raise SystemExit("This needs the authors' checkpoints. analyses/README.md says where to get them.")
+    models = [mechstat.load(path) for path in sorted(Path(reference, "lrt", folder).glob("*.pt"))]
+    return {model.meta["seed"]: model for model in models}
+
+
+def ours_and_theirs(name: str) -> dict[str, mechstat.Model]:
+    theirs = authors({"mean-shift": "task_A_regular", "variance": "task_B_regular"}[name])
+    ours = {f"ours {seed}": mechstat.load(name, seed=seed) for seed in SEEDS}
+    return ours | {f"authors {seed}": model for seed, model in theirs.items()}

@@ -1,0 +1,80 @@
+"""What a release promises: its names and signatures, and that its files keep opening."""
+
+import inspect
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+
+import mechstat
+from mechstat import cli
+
+HERE = Path(__file__).parent
+FORMAT_1 = HERE / "fixtures" / "format-1"
+TASK_METHODS = "sample replace draw oracle bayes mixture estimators statistics counterfactuals interchanges"
+METHODS = {
+    mechstat.Task: TASK_METHODS,
+    mechstat.Episodes: "replace to",
+    mechstat.Model: "from_config predict to_tokens",
+    mechstat.Result: "value plot save load export",
+    mechstat.Binary: "loss distance metrics centre",
+    mechstat.tasks.Markov: "posterior",
+    mechstat.tasks.Regression: "posterior",
+    mechstat.tasks.Sequential: "stopping",
+}
+
+
+def signature(name, thing):
+    found = inspect.signature(thing.__init__ if isinstance(thing, type) and not issubclass(thing, tuple) else thing)
+    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return f"{name}{inspect.Signature(parameters)}"
+
+
+def public_api():
+    for name in mechstat.__all__:
+        opaque = name in ("tasks", "MechstatError", "Model", "Result")
+        yield name if opaque else signature(name, getattr(mechstat, name))
+    yield from (signature(f"tasks.{name}", getattr(mechstat.tasks, name)) for name in mechstat.tasks.__all__)
+    for cls, methods in METHODS.items():
+        yield from (signature(f"{cls.__name__}.{method}", getattr(cls, method)) for method in methods.split())
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        yield " ".join(["mechstat", name, *("/".join(parameter.opts) for parameter in command.params)])
+
+
+def test_the_public_names_and_signatures_are_pinned():
+    assert list(public_api()) == (HERE / "public_api.txt").read_text("utf-8").splitlines()
+
+
+def test_editors_see_every_public_name():
+    declared = re.findall(r"import (\w+) as \1", Path(mechstat.__file__).read_text("utf-8"))
+    assert sorted(declared) == mechstat.__all__
+
+
+def test_a_checkpoint_of_format_1_opens_and_predicts_the_same():
+    model, expected = mechstat.load(FORMAT_1 / "run"), json.loads((FORMAT_1 / "expected.json").read_text())
+    assert model.task == mechstat.tasks.Markov(orders=(1, 2), length=6)
+    assert model.history["step"].tolist() == [20]
+    episodes = model.task.sample(2)
+    assert episodes.inputs["tokens"].tolist() == expected["tokens"]
+    torch.testing.assert_close(model.predict(episodes), torch.tensor(expected["logits"]), atol=1e-5, rtol=0)
+
+
+def test_a_recipe_of_format_1_names_the_same_run_and_trains_the_same_weights(tmp_path):
+    stored = mechstat.load(FORMAT_1 / "run")
+    shutil.copytree(FORMAT_1 / "run", tmp_path / "finished")
+    assert mechstat.train(FORMAT_1 / "recipe.toml", tmp_path / "finished").history.equals(stored.history)
+    again, episodes = mechstat.train(FORMAT_1 / "recipe.toml", tmp_path / "new", device="cpu"), stored.task.sample(16)
+    torch.testing.assert_close(again.predict(episodes), stored.predict(episodes), atol=1e-3, rtol=0)
+
+
+def test_a_result_of_format_1_opens_whole():
+    result, model = mechstat.Result.load(FORMAT_1 / "result.json"), mechstat.load(FORMAT_1 / "run")
+    fresh = mechstat.compare(model, model.task, ["bayes", "order_2_raw"], n=8)
+    assert result.table[["estimator", "metric"]].equals(fresh.table[["estimator", "metric"]])
+    assert result.table["value"].tolist() == pytest.approx(fresh.table["value"].tolist(), abs=1e-3, nan_ok=True)
+    assert (result.meta["n"], result.data["ranking"]["estimator"][0]) == (8, "bayes")
+    assert all(result.plot(view).data for view in ("distance", "correlation", "scatter_bayes"))
