@@ -97,8 +97,8 @@ def _mean_over_seeds(table: pd.DataFrame) -> pd.DataFrame:
     rows = table.groupby(keys, sort=False, dropna=False)["value"]
     # A seed's NaN makes the mean NaN: dropping it quietly would change what the mean is of.
     with np.errstate(invalid="ignore"):  # infinite values have no spread
-        summary = rows.agg(value=lambda v: v.mean(skipna=False), spread=lambda v: v.std(skipna=False), n="size")
-    summary = summary.reset_index()
+        value, spread = rows.agg(lambda v: v.mean(skipna=False)), rows.agg(lambda v: v.std(skipna=False))
+    summary = pd.DataFrame({"value": value, "spread": spread, "n": rows.size()}).reset_index()
     reach = summary["n"].map(t_quantile) * summary["spread"] / np.sqrt(summary["n"])
     means = summary.assign(seed=MEAN_OVER_SEEDS, low=summary["value"] - reach, high=summary["value"] + reach)
     return means[list(table.columns)]

@@ -2,6 +2,7 @@
 
 import math
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ def ov_alignment(
         {"layer": layer, "head": head, "metric": "cosine", "value": float(cosines[layer, head])}
         for layer, head in np.ndindex(*cosines.shape)
     ]
-    shared = {"title": "OV alignment with the readout", "metrics": ("cosine",), "value_title": "cosine"}
+    shared: dict[str, Any] = {"title": "OV alignment with the readout", "metrics": ("cosine",), "value_title": "cosine"}
     caption = "A positive head copies the labels that it attends to towards the answer."
     views = {
         "heatmap": Chart(kind="heatmap", axes=("head", "layer"), caption=caption, **shared),

@@ -50,13 +50,14 @@ def head_scores(
 
     even = uniform.table()
     scores = {str(name): float(value) for name, value in even.groupby("metric", sort=False)["value"].mean().items()}
-    shared = {"kind": "dots", "value_title": "share of attention", "axes": ("layer", "head")}
     views = {
         "dots": Chart(
-            **shared,
+            kind="dots",
             title="Kinds of head",
             caption="Even attention would score " + ", ".join(f"{v:.2f} for {k}" for k, v in scores.items()) + ".",
             metrics=tuple(scores),
+            value_title="share of attention",
+            axes=("layer", "head"),
         )
     }
     return study.result(tally.table(), views, {"uniform": even}, uniform=scores)

@@ -5,7 +5,7 @@ The subspace is learned by gradient descent, as in distributed alignment search 
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -95,7 +95,9 @@ def interchange(
             wanted = wanted.where(wanted.isfinite(), math.nan)
             size_wanted = wanted.square().sum(-1)
             for unit in units:
-                for subspace, bases in {"learned": [learned[unit]], "random": random, "whole": [None]}.items():
+                subspaces: dict[str, Sequence[Basis | None]]
+                subspaces = {"learned": [learned[unit]], "random": random, "whole": [None]}
+                for subspace, bases in subspaces.items():
                     outputs = torch.stack([study.finite(_swap(study, batch, unit, basis)) for basis in bases])
                     moved = centre(outputs - study.select(batch.base.prediction))
                     at = {"site": str(unit.site), "subspace": subspace}
@@ -116,7 +118,7 @@ def interchange(
         baseline=(0, 0),
     )
     source = "independent" if counterfactual is None else name_of(counterfactual)
-    meta = {"variable": name, "rank": rank, "steps": steps, "counterfactual": source}
+    meta: dict[str, Any] = {"variable": name, "rank": rank, "steps": steps, "counterfactual": source}
     return study.result(tally.table(), {"dots": chart}, positions=list(units[0].positions or ()), **meta)
 
 

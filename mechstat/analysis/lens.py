@@ -1,6 +1,7 @@
 """Where in the model does the answer become readable?"""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,7 +80,7 @@ def _lens(study: Study, reference: str, translators: Mapping[Site, Callable[[Ten
             tally.mean(chunk, at, "distance", distance)
             tally.count(chunk, at, "left_out", distance.isnan())
 
-    line = {"kind": "lines", "axes": ("site",), "axis_titles": ("residual stream, in forward order",)}
+    line: dict[str, Any] = {"kind": "lines", "axes": ("site",), "axis_titles": ("residual stream, in forward order",)}
     views = {
         "correlation": Chart(
             **line,

@@ -137,7 +137,7 @@ def _views(with_curve: bool) -> dict[str, Chart]:
         series="hypothesis",
         diagonal=True,
     )
-    dots = {"kind": "dots", "axes": ("hypothesis",)}
+    dots: dict[str, Any] = {"kind": "dots", "axes": ("hypothesis",)}
     return ({"curve": curve} if with_curve else {}) | {
         "weight": Chart(
             **dots,

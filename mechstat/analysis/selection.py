@@ -36,7 +36,7 @@ def select(
         return [Intervention({"components": " + ".join(map(str, components))}, units)]
 
     require(positions is None or by_position is not False, "positions= and by_position=False contradict each other.")
-    names = [site] if isinstance(site, str) else list(site) if isinstance(site, list | tuple) else [site]
+    names: list[Any] = list(site) if isinstance(site, list | tuple) else [site]
     require(names, "site= is empty. Name at least one.")
     kinds = {site_kind(study.model, name): name for name in names}
     per_head = {Site(kind, 0).head_axis is not None for kind in kinds}

@@ -182,10 +182,11 @@ class Study:
         line = bar.add_task(self.analysis, total=self.n)
         try:
             for index, block in enumerate(self._blocks()):
-                offset, sources = index * BLOCK_SIZE, None if pair is None else pair(block, index)
+                offset, sources = index * BLOCK_SIZE, None
                 if pair is not None:
+                    sources = pair(block, index)
                     check_episodes(self.task, sources)
-                    require(len(sources or ()) == len(block), "A counterfactual must return one episode for each.")
+                    require(len(sources) == len(block), "A counterfactual must return one episode for each.")
                 for name, values in self._latents.items():
                     values[offset : offset + len(block)] = block.latents[name].reshape(-1)
                 for start in range(0, len(block), self._chunk_size):
@@ -262,7 +263,7 @@ def name_of(thing: object) -> str:
 def tidy(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     """Rows as a table with the coordinates first. A whole-number coordinate stays one where rows lack it."""
     table = pd.DataFrame(list(rows))
-    coordinates = [name for name in table if name not in MEASURE_COLUMNS]
+    coordinates = [name for name in table.columns if name not in MEASURE_COLUMNS]
     for name in coordinates:
         if table[name].isna().any() and all(isinstance(row.get(name, 0), int) for row in rows):
             table[name] = table[name].astype("Int64")

@@ -72,7 +72,7 @@ class Task:
     def __post_init__(self) -> None:
         """Check each parameter against its annotation, and convert it (a list to a tuple, 1e4 to an int)."""
         problems = []
-        for name, adapter in _adapters(type(self)).items():
+        for name, adapter in _adapters(type(self)).items():  # type: ignore[arg-type]
             value = getattr(self, name)
             plain = value.tolist() if isinstance(value, np.ndarray | np.generic | Tensor) else value
             try:
@@ -136,7 +136,7 @@ Task.__setattr__ = Task.__delattr__ = _frozen  # type: ignore[assignment, method
 
 
 @cache
-def _adapters(cls: type[Task]) -> dict[str, pydantic.TypeAdapter[Any]]:
+def _adapters(cls: type) -> dict[str, pydantic.TypeAdapter[Any]]:
     """A validator for each parameter whose annotation pydantic understands."""
     try:
         hints = get_type_hints(cls, include_extras=True)

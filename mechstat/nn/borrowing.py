@@ -50,9 +50,9 @@ def without_hooks(model: nn.Module) -> Iterator[None]:
 def attached(point: HookPoint, edit: Edit, first: bool = False) -> Iterator[None]:
     """Apply an edit after the user's hooks, or before them."""
 
-    def apply(activation: Tensor, hook: HookPoint) -> Tensor | None:
-        edited = edit(activation)
-        return None if edited is activation else edited
+    def apply(tensor: Tensor, hook: HookPoint) -> Tensor | None:
+        edited = edit(tensor)
+        return None if edited is tensor else edited
 
     # Not torch's own hooks: `add_hook` converts a bridge's activations to HookedTransformer's shapes.
     point.add_hook(apply, prepend=first)

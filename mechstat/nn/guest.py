@@ -87,7 +87,7 @@ class Guest:
 
     def _spreads_poison(self, site: Site) -> bool:
         """NaN passes through zero weights, so a part that really has no effect still counts as live."""
-        poison = [(site, partial(torch.full_like, fill_value=math.nan))]
+        poison: list[tuple[Site, Edit]] = [(site, partial(torch.full_like, fill_value=math.nan))]
         if self._to_last_site(self.specimens, poison).isnan().any():
             return True
         if site.kind not in ("q", "k"):

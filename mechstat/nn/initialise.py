@@ -19,7 +19,7 @@ _LOOKUP_TABLES = ("embed.W_E", "embed.W_label")
 
 @torch.no_grad()
 def initialise(model: "Model", settings: Initialisation, seed: int) -> None:
-    weights = dict(model.named_parameters())
+    weights: dict[str, Tensor] = dict(model.named_parameters())
     require(
         not settings.copy_query or "embed.W_query" in weights or "embed.W_label" in weights,
         "copy_query applies to tasks with a labelled context and a query.",

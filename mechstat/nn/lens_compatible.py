@@ -78,7 +78,7 @@ class LensCompatible(HookedRootModule):
         require(not (use and self.cfg.attn_only), "An attention-only model has no hook_mlp_in.")
         self.cfg.use_hook_mlp_in = use
 
-    def run_with_cache(  # type: ignore[override]
+    def run_with_cache(
         self, *args: Any, return_cache_object: bool = True, remove_batch_dim: bool = False, **kwargs: Any
     ) -> tuple[Float[Tensor, "episode position out"], Any]:
         """The outputs at every position, and an ActivationCache. Takes HookedTransformer's arguments."""
@@ -120,7 +120,7 @@ class LensCompatible(HookedRootModule):
                 f"TransformerLens's {tool} takes a head's output to reach later inputs unchanged, and under "
                 "post-LayerNorm there are norms in between. Use mechstat.path_patch."
             )
-        return super().hooks(forward, backward, *args, **kwargs)
+        return super().hooks([*forward], [*backward], *args, **kwargs)
 
     def add_hook(self, name: Any, hook: Any, *args: Any, **kwargs: Any) -> None:
         for selected in self._select(name):

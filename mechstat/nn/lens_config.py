@@ -75,7 +75,8 @@ def to_architecture(fields: Mapping[str, Any], form: Form, output: Output) -> Ar
     for name in fields:
         if not _is_known(name):
             raise unknown("config field", name, Architecture.model_fields)
-    ours = {"act_fn": "relu"} | {name: fields[name] for name in Architecture.model_fields if name in fields}
+    ours: dict[str, Any] = {"act_fn": "relu"}
+    ours |= {name: fields[name] for name in Architecture.model_fields if name in fields}
     if ours.get("normalization_type", "LN") is None:
         ours["normalization_type"] = "none"
     if ours.get("attn_only"):

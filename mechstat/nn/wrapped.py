@@ -80,7 +80,7 @@ class Wrapped(Subject):
         return f"<{self.meta['name']}, wrapped with tokens={self.symbols} and prefix={self.prefix}>"
 
     @property
-    def cfg(self) -> Any:  # type: ignore[override]
+    def cfg(self) -> Any:
         """A copy of the model's config, with its present device and the number of logits that we compute."""
         cfg = copy.copy(self.model.cfg)
         cfg.device = str(self._guest.device)

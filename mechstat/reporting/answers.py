@@ -40,7 +40,8 @@ def _rows(result: Result, metric: str, **coordinates: Any) -> pd.DataFrame:
 
 
 def _first(rows: pd.DataFrame, percent: bool = False) -> str:
-    return with_interval(*(float(rows[column].iloc[0]) for column in ("value", "low", "high")), percent=percent)
+    row = rows.iloc[0]
+    return with_interval(row["value"], row["low"], row["high"], percent)
 
 
 def _performance(results: Mapping[str, Result], task: Task) -> Iterator[str]:

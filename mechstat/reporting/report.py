@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mechstat.core.errors import require, whole_number
 from mechstat.core.files import StrPath, check_writable, write_atomically
@@ -78,9 +79,8 @@ def shared_task(models: Sequence[Subject]) -> Task:
 
 
 def _labelled(model: Models) -> dict[str, Subject]:
-    listed = (
-        list(model.values()) if isinstance(model, Mapping) else model if isinstance(model, list | tuple) else [model]
-    )
+    given = model.values() if isinstance(model, Mapping) else model if isinstance(model, list | tuple) else [model]
+    listed: list[Any] = list(given)
     for entry in listed:
         require(isinstance(entry, Subject), f"Expected a model from mechstat.load or wrap, not {type(entry).__name__}.")
     require(1 <= len(listed) <= MAX_MODELS, f"A page holds 1 to {MAX_MODELS} models. For more, use mechstat.across.")

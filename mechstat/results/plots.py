@@ -21,6 +21,7 @@ _PANEL_HEIGHT, _GAP, _FRAME = 250, 50, 130
 def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
     if chart.kind == "simplex":
         return _finish(traces.simplex(chart, table), chart, 300 + _FRAME)
+    series: list[str]
     if chart.kind == "scatter":
         panel_columns, series = [chart.series] if chart.series else [], []
     else:
@@ -55,7 +56,7 @@ def draw(chart: Chart, table: pd.DataFrame) -> go.Figure:
 def _arrange(chart: Chart, table: pd.DataFrame) -> tuple[Chart, pd.DataFrame, list[str], list[str]]:
     """Place every coordinate, also those that `by` or `across` added: on an axis, as series or as panels."""
     series = [name for name in (chart.series, "metric" if len(chart.metrics) > 1 else "") if name]
-    spare = [name for name in table if name not in (*_NOT_COORDINATES, *chart.axes, *series)]
+    spare = [name for name in table.columns if name not in (*_NOT_COORDINATES, *chart.axes, *series)]
     progression = next((name for name in PROGRESSIONS if name in spare and table[name].nunique() > 1), None)
     if progression:
         spare = [name for name in (*spare, *series) if name != progression]
