@@ -18,7 +18,7 @@ FORMAT_1 = HERE / "fixtures" / "format-1"
 TASK_METHODS = "sample replace draw oracle bayes mixture estimators statistics counterfactuals interchanges"
 METHODS = {
     mechstat.Task: TASK_METHODS,
-    mechstat.Episodes: "replace to",
+    mechstat.Episodes: "replace copy to",
     mechstat.Model: "from_config predict to_tokens",
     mechstat.Result: "value plot save load export",
     mechstat.Binary: "loss distance metrics centre",

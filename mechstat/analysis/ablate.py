@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mechstat.analysis.selection import PositionSets, Sites, select, sites_of, sweep_views
-from mechstat.analysis.study import By, Chunk, Queries, Study
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.selection import PositionSets, Sites, select, sites_of, sweep_views, swept
+from mechstat.analysis.study import Chunk, Study
 from mechstat.analysis.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose
@@ -59,16 +60,18 @@ def ablate(
     views = sweep_views(
         interventions,
         ("loss_change",),
-        f"{name.capitalize()} ablation",
+        f"{name.capitalize()} ablation by {swept(site, together)}",
         f"rise in loss ({task.output.unit})",
         "A large rise means that the model needs this part. A small one may only mean that others back it up.",
     )
-    return study.result(tally.table(), views, method=name, site=site)
+    return study.result(tally.table(), views, method=name, site=swept(site, together))
 
 
 def with_replacements(study: Study, method: str, sites: Collection[Site]) -> Iterator[tuple[Chunk, dict[Site, Tensor]]]:
     """Each chunk, with what its ablated activations become."""
     model = study.model
+    if method != "zero":
+        study.note_fresh_draws("The replacements")
     if method == "resample":
         for chunk in study.pairs(lambda episodes, rng: draw_checked(study.task, len(episodes), rng)):
             yield chunk, model.capture(chunk.source, sites)[1]

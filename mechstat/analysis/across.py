@@ -39,11 +39,11 @@ def across(
             under labels of your own.
         snapshots: Analyse every snapshot of each run's folder, adding the columns `step` and `episodes_seen`.
     """
-    results, tables = [], []
+    results, tables, last_notes = [], [], {}
     for label, model in _labelled(runs).items():
         for place, snapshot in _over_training(model) if snapshots else [({}, model)]:
             results.append(analysis(snapshot, task, *args, **kwargs))
-            table = results[-1].table
+            table, last_notes[label] = results[-1].table, results[-1].meta["notes"]
             tables.append(table.iloc[:, :-4].assign(**place, seed=label).join(table[MEASURE_COLUMNS]))
     table = pd.concat(tables, ignore_index=True)
     seeds = list(table["seed"].unique())
@@ -53,7 +53,11 @@ def across(
     first = results[0]
     shared = {key: value for key, value in first.meta.items() if all(r.meta.get(key) == value for r in results)}
     names = ", ".join(dict.fromkeys(str(result.meta["model"]) for result in results if not snapshots)) or "snapshots"
-    meta = shared | {"model": shared.get("model", names), "seeds": seeds, "notes": shared.get("notes", [])}
+    notes = [note for note in first.meta["notes"] if all(note in result.meta["notes"] for result in results)]
+    notes += [f"Seed {label}: {note}" for label, own in last_notes.items() for note in own if note not in notes]
+    if len(seeds) > 1 and "head" in table:
+        notes.append("Heads have no identity across seeds, so read each seed's rows and not their mean.")
+    meta = shared | {"model": shared.get("model", names), "seeds": seeds, "notes": notes}
     return Result(table, meta, {name: chart for name, chart in first.views.items() if not chart.source})
 
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from mechstat.analysis.contrast import Contrast, Direction, Pair
-from mechstat.analysis.selection import PositionSets, Sites, select, sites_of, sweep_views
-from mechstat.analysis.study import By, Queries, Source, Study
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.selection import PositionSets, Sites, select, sites_of, sweep_views, swept
+from mechstat.analysis.study import Source, Study
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import whole_number
 from mechstat.core.task import Task
@@ -63,11 +64,11 @@ def attribution_patch(
     views = sweep_views(
         interventions,
         ("recovered", "exact") if n_exact else ("recovered",),
-        f"Attribution patching: {contrast.name}",
+        f"Attribution patching by {swept(site)}: {contrast.name}",
         "share recovered (estimate)",
         "A linear estimate. It can be far off where a softmax or a norm saturates: see the metric `error`.",
     )
-    return contrast.result(views, site=site, n_exact=n_exact)
+    return contrast.result(views, site=swept(site), n_exact=n_exact)
 
 
 @torch.enable_grad()

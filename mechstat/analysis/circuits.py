@@ -11,7 +11,8 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.study import By, Queries, describe, tidy
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.records import describe, tidy
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
 from mechstat.core.streams import stream
@@ -63,7 +64,7 @@ def ov_alignment(
         ),
     }
     notes = [f"Random directions give {band[0]:.2f} to {band[1]:.2f}, 95% of the time."]
-    meta = describe("ov_alignment", model, task) | {"seed": seed, "random_band": list(band), "notes": notes}
+    meta = describe("ov_alignment", model, task) | {"seed": int(seed), "random_band": list(band), "notes": notes}
     return Result(tidy(rows), meta, views)
 
 

@@ -7,11 +7,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.records import tidy
 from mechstat.analysis.scatter import Scatter
-from mechstat.analysis.study import By, Queries, Study, tidy
+from mechstat.analysis.study import Study
 from mechstat.analysis.tally import Tally
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import Unavailable, choose
+from mechstat.core.errors import Unavailable, choose, require
 from mechstat.core.task import Predictor, Task, predictors, shape_checked
 from mechstat.nn.subject import Subject
 from mechstat.results import intervals
@@ -60,6 +62,7 @@ def compare(
 
 
 def _rivals(task: Task, wanted: str | Sequence[str] | Mapping[str, Predictor] | None) -> dict[str, Predictor]:
+    require(not callable(wanted), "Name your own estimator in a dict, as in {'mine': function}.")
     if isinstance(wanted, Mapping):
         rivals = {name: shape_checked(task, name, function) for name, function in wanted.items()}
     else:
@@ -80,8 +83,9 @@ def _ranking(study: Study, distances: Mapping[str, Tensor]) -> pd.DataFrame:
         for query, chosen in study.query_groups():
             ranked = _ranked({name: d[group.episodes, chosen].double() for name, d in distances.items()})
             rows += [{"estimator": row["estimator"], **group.coordinates, **query, **row} for row in ranked]
-            if len(ranked) > 1 and not study.by_query:
-                study.notes.append(_verdict(ranked, label(group.coordinates)))
+            answering = [row for row in ranked if row["verdict"] != "no answer"]
+            if len(answering) > 1 and not study.by_query:
+                study.notes.append(_verdict(answering, label(group.coordinates)))
     return tidy(rows)
 
 

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from mechstat.analysis.records import name_of
 from mechstat.analysis.scatter import Scatter
-from mechstat.analysis.study import Chunk, Source, Study, name_of
+from mechstat.analysis.study import Chunk, Source, Study
 from mechstat.analysis.tally import Coordinates, Tally
 from mechstat.core.errors import choose
 from mechstat.core.outputs import Prediction
@@ -23,6 +24,12 @@ Direction = Literal["noising", "denoising"]
 
 # A change of output this small, relative to the output, is float32 rounding.
 _ROUNDING = 1e-5
+
+
+def without_rounding(change: Prediction, output: Prediction) -> Prediction:
+    """Where the output didn't move, its rounding must not count as a change to divide by."""
+    rounding = _ROUNDING * output.nan_to_num(0, 0, 0).abs().max().item()
+    return change.masked_fill(change.abs().amax(-1, keepdim=True) <= rounding, 0)
 
 
 class Pair(NamedTuple):
@@ -49,19 +56,15 @@ class Contrast:
         base = reruns(study.model, patched, base_sites)
         prediction, replacements = study.model.capture(donor, sites)
         before = self.centred(base.prediction)
-        change = self.centred(prediction) - before
-        # Where the output didn't move, its rounding must not count as a change to divide by.
-        rounding = _ROUNDING * base.prediction.abs().max().item()
-        change = change.where(change.abs().amax(-1, keepdim=True) > rounding, 0)
+        change = without_rounding(self.centred(prediction) - before, base.prediction)
         self._effects.rms(chunk, {"predictor": "model"}, "rms_change", change)
         if has(study.task, "bayes"):
             bayes = predictors(study.task)["bayes"]
-            ideal = study.output.centre(study.select(bayes(donor)) - study.select(bayes(patched)))
-            ideal = ideal.where(ideal.isfinite(), math.nan)
+            answer = study.select(bayes(patched))
+            ideal = study.output.centre(study.select(bayes(donor)) - answer)
+            ideal = without_rounding(ideal.where(ideal.isfinite(), math.nan), answer)
             self._effects.rms(chunk, {"predictor": "bayes"}, "rms_change", ideal)
-            self._effects.projection(
-                chunk, {"predictor": "model"}, "slope_on_bayes", change, ideal.where(ideal.abs() > rounding, 0)
-            )
+            self._effects.projection(chunk, {"predictor": "model"}, "slope_on_bayes", change, ideal)
             self._scatter.add("effect", chunk, ideal, change)
         return Pair(chunk, base, replacements, change)
 
@@ -82,7 +85,7 @@ class Contrast:
     def result(self, views: dict[str, Chart], **meta: Any) -> Result:
         study, effect = self.study, self._effects.table()
         size = effect[effect["metric"] == "rms_change"].groupby("predictor")["value"].max()
-        unmoved = bool(size["model"] < 1e-100)
+        unmoved = bool(size["model"] == 0)
         if unmoved:
             study.notes.append(f"{self.name} leaves the model's output unmoved, so `recovered` is undefined.")
         elif "bayes" in size and not study.by:

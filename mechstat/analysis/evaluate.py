@@ -1,6 +1,7 @@
 """How well does the model do, beside the best that is possible?"""
 
-from mechstat.analysis.study import By, Queries, Study
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.study import Study
 from mechstat.analysis.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.task import Predictor, Task, predictors

@@ -4,7 +4,8 @@ from itertools import product
 
 import torch
 
-from mechstat.analysis.study import By, Queries, Study
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.study import Study
 from mechstat.analysis.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.task import Task

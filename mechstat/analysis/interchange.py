@@ -11,7 +11,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.study import By, Queries, Study, name_of
+from mechstat.analysis.contrast import without_rounding
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.records import name_of
+from mechstat.analysis.study import Study
 from mechstat.analysis.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose, require, whole_number
@@ -81,18 +84,20 @@ def interchange(
         sites = [unit.site for unit in units]
         return _Batch(reruns(model, base, sites), model.capture(source, sites)[1], study.select(exact(base, source)))
 
+    study.note_fresh_draws("The episodes that the subspace is learned on, and any independent sources,")
     size = min(model.chunk_size(study.example), 64 if task.form.n_queries == 1 else 8)
     rngs = [stream(seed, "interchange", index) for index in range(min(steps, _TRAINING_BATCHES))]
-    training = [prepare(base := draw_checked(task, size, rng), change(base[torch.arange(size)], rng)) for rng in rngs]
+    training = [prepare(base := draw_checked(task, size, rng), change(base.copy(), rng)) for rng in rngs]
     random = [_random_basis(study, rank, index) for index in range(_RANDOM_SUBSPACES)]
     learned = {unit: _learn(study, training, unit, random[0], steps) for unit in units}
 
-    tally, centre = Tally(study), task.output.centre
+    tally, centre, moves = Tally(study), task.output.centre, False
     with torch.no_grad():
         for chunk in study.pairs(change):
             batch = prepare(chunk.episodes, chunk.source)
             wanted = centre(batch.swapped - study.select(exact(chunk.episodes, chunk.episodes)))
-            wanted = wanted.where(wanted.isfinite(), math.nan)
+            wanted = without_rounding(wanted.where(wanted.isfinite(), math.nan), batch.swapped)
+            moves |= bool(wanted.nan_to_num().any())
             size_wanted = wanted.square().sum(-1)
             for unit in units:
                 subspaces: dict[str, Sequence[Basis | None]]
@@ -107,6 +112,10 @@ def interchange(
                     distances = [task.output.distance(batch.swapped, output) for output in outputs]
                     tally.mean(chunk, at, "distance", torch.stack(distances).mean(0))
 
+    table = tally.table()
+    if not moves:
+        table.loc[table["metric"] != "distance", ["value", "low", "high"]] = math.nan
+        study.notes.append(f"Swapping {name} leaves the exact answer unmoved, so only `distance` is defined.")
     chart = Chart(
         kind="dots",
         title=f"Interchanging {name}",
@@ -119,7 +128,7 @@ def interchange(
     )
     source = "independent" if counterfactual is None else name_of(counterfactual)
     meta: dict[str, Any] = {"variable": name, "rank": rank, "steps": steps, "counterfactual": source}
-    return study.result(tally.table(), {"dots": chart}, positions=list(units[0].positions or ()), **meta)
+    return study.result(table, {"dots": chart}, positions=list(units[0].positions or ()), **meta)
 
 
 def _units(study: Study, wanted: str | Sequence[str] | None, positions: Positions | None) -> list[Unit]:

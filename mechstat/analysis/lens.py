@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mechstat.analysis.study import By, Queries, Study
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.study import Study
 from mechstat.analysis.tally import Tally
 from mechstat.analysis.translators import fit_translators
 from mechstat.core.episodes import Episodes

@@ -9,8 +9,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.analysis.grouping import By, Queries
 from mechstat.analysis.implied_prior import implied_prior
-from mechstat.analysis.study import By, Queries, Study, tidy
+from mechstat.analysis.records import tidy
+from mechstat.analysis.study import Study
 from mechstat.analysis.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, require
@@ -78,12 +80,14 @@ def occam(
                 rows.append(at | {"metric": "task_prior", "value": true})
     if any(math.isnan(row["value"]) for row in rows):
         study.notes.append("Where `prior` is NaN, the evidence is so strong that no prior would change the answer.")
+    if any(row["metric"] == "prior" and math.isnan(row["low"]) and not math.isnan(row["value"]) for row in rows):
+        study.notes.append("Where `prior` has no interval, the fit ran to its limit: read it as 0 or 1.")
     data = {} if study.by_query else {"curve": _against_posterior(curve.table())}
     return study.result(pd.concat([tally.table(), tidy(rows)], ignore_index=True), _views("curve" in data), data)
 
 
 def _checked_mixture(task: Task, episodes: Episodes) -> Mixture:
-    names, *parts = task.mixture(episodes)
+    names, *parts = task.mixture(episodes.copy())
     prior, predictions, log_evidence = (torch.as_tensor(part, dtype=torch.float64) for part in parts)
     shape = (*episodes.targets.shape, len(names))
     require(

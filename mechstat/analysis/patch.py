@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from mechstat.analysis.contrast import Contrast, Direction
-from mechstat.analysis.selection import PositionSets, Sites, select, sites_of, sweep_views
-from mechstat.analysis.study import By, Queries, Source, Study
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.selection import PositionSets, Sites, select, sites_of, sweep_views, swept
+from mechstat.analysis.study import Source, Study
 from mechstat.core.episodes import Episodes
 from mechstat.core.task import Task
 from mechstat.nn.components import Component
@@ -52,13 +53,11 @@ def patch(
         pair = contrast.run(chunk, sites_of(interventions))
         for at, units in interventions:
             contrast.record(pair, at, pair.base.patched(units, pair.replacements))
-    what = "components" if together is not None else site if isinstance(site, str) else "sites"
-    what = "heads" if what == "head" else what
     views = sweep_views(
         interventions,
         ("recovered",),
-        f"Patching {what}: {contrast.name}",
+        f"Patching by {swept(site, together)}: {contrast.name}",
         "share recovered",
         "1 means that this activation alone carries the whole change in output, and 0 that it carries none.",
     )
-    return contrast.result(views, site=site)
+    return contrast.result(views, site=swept(site, together))

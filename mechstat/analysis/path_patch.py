@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from mechstat.analysis.contrast import Contrast, Direction, Pair
+from mechstat.analysis.grouping import By, Queries
 from mechstat.analysis.selection import PositionSets, select, sites_of, sweep_views
-from mechstat.analysis.study import By, Queries, Source, Study
+from mechstat.analysis.study import Source, Study
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose, require
 from mechstat.core.outputs import Prediction
@@ -58,6 +59,10 @@ def path_patch(
         senders = select(study, sender, positions is not None, positions)
     else:
         senders = select(study, "head", None, positions, sender)
+        require(
+            all(unit.site.kind not in ("q", "k", "v", "pattern") for unit in senders[0].units),
+            'A sender must write to the residual stream. For a head, name its output: Component("head", ...).',
+        )
     if receivers:
         # A head's own q, k and v come before its output, so this also keeps a layer from sending to itself.
         last = max(unit.site.order for unit in receivers)
@@ -71,15 +76,16 @@ def path_patch(
         pair = contrast.run(chunk, sites_of(senders), frozen)
         for at, units in senders:
             contrast.record(pair, at, _along_path(pair, units, receivers, frozen))
+    origin = sender if isinstance(sender, str) else senders[0].coordinates["components"]
     target = " + ".join(map(str, named)) or "the output"
     views = sweep_views(
         senders,
         ("recovered",),
-        f"Paths to {target}: {contrast.name}",
+        f"Paths from {origin} to {target}: {contrast.name}",
         "share recovered",
         "The share of the change that goes from this sender to the receiver with no head in between.",
     )
-    return contrast.result(views, receiver=target, through_mlps=through_mlps)
+    return contrast.result(views, sender=origin, receiver=target, through_mlps=through_mlps)
 
 
 def _along_path(pair: Pair, senders: Sequence[Unit], receivers: Sequence[Unit], frozen: Sequence[Site]) -> Prediction:

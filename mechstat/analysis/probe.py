@@ -1,7 +1,8 @@
 """Linear probes: where can a statistic of the episode be read from the residual stream?"""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.records import name_of
 from mechstat.analysis.ridge import Linear, Ridge
 from mechstat.analysis.scatter import thinned
-from mechstat.analysis.study import By, Chunk, Queries, Study, name_of
+from mechstat.analysis.study import Chunk, Study
 from mechstat.analysis.tally import Tally
-from mechstat.core.episodes import Episodes
+from mechstat.core.episodes import Episodes, as_numbers
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.task import Statistic, Task
 from mechstat.nn.subject import Subject
@@ -26,6 +29,8 @@ Features = Float[Tensor, "episode query feature"]
 
 _CORNERS = ("p0", "p1", "p2")
 _SIMPLEX_POINTS = 4000
+# The most numbers that all the probes' running sums may hold.
+_MAX_SUMS = 2**28
 
 
 class _Probe(NamedTuple):
@@ -50,6 +55,7 @@ def probe(
 
     The episodes are split in two, and each half is scored by the probe fitted on the other. The controls are
     `r2_untrained`, on the same architecture with fresh weights, and `r2_shuffled`, on other episodes' targets.
+    With `by`, each group has probes of its own.
 
     Args:
         statistic: A name from `task.statistics()` or such a function. A list adds a `statistic` column.
@@ -64,18 +70,30 @@ def probe(
     if untrained is None:
         study.notes.append("There is no untrained control: mechstat can't build a fresh copy of this model.")
 
-    sums: dict[_Probe, tuple[Ridge, Ridge]] = defaultdict(lambda: (Ridge(), Ridge()))
+    n_probes = 6 * len(statistics) * len(study.model.residual_sites()) * len(study.query_groups())
+    require(
+        n_probes * model.cfg.d_model**2 <= _MAX_SUMS,
+        "That is too many probes to fit at once. Choose fewer queries or statistics.",
+    )
+
+    sums: dict[tuple[_Probe, Hashable], tuple[Ridge, Ridge]] = defaultdict(lambda: (Ridge(), Ridge()))
     for chunk, key, x, y in _examples(study, statistics, untrained):
-        for fold, ridge in enumerate(sums[key]):
-            rows = (_folds(study, chunk) == fold)[:, None] & y.isfinite().all(-1)
-            ridge.add(x[rows], y[rows])
-    for key, ridges in sums.items():
-        require(all(r.n_rows > 1 for r in ridges), f"The statistic {key.statistic} is NaN almost everywhere.")
-    probes = {key: [ridge.fit() for ridge in ridges] for key, ridges in sums.items()}
+        folds, usable = _folds(chunk), y.isfinite().all(-1)
+        for group, (rows, queries) in study.cells(chunk).items():
+            for fold, ridge in enumerate(sums[key, group]):
+                chosen = (rows & (folds == fold))[:, None] & usable[:, queries]
+                ridge.add(x[:, queries][chosen], y[:, queries][chosen])
+    probes = {key: [r.fit() for r in ridges] for key, ridges in sums.items() if all(r.can_fit for r in ridges)}
+    if len(probes) < len(sums):
+        study.notes.append("Where r2 is NaN, the statistic doesn't vary, or too few episodes have a value.")
 
     tally, decoded = Tally(study), defaultdict(list)
     for chunk, key, x, y in _examples(study, statistics, untrained):
-        guess, baseline = _held_out(probes[key], _folds(study, chunk), x)
+        guess, baseline = torch.full_like(y, math.nan), torch.full_like(y, math.nan)
+        for group, (rows, queries) in study.cells(chunk).items():
+            if (key, group) in probes:
+                held_out = _held_out(probes[key, group], _folds(chunk)[rows], x[rows, queries])
+                guess[rows, queries], baseline[rows, queries] = held_out
         at = {"statistic": key.statistic, "site": key.site} if several else {"site": key.site}
         errors = ((y - guess).square().sum(-1), (y - baseline).square().sum(-1))
         tally.ratio(chunk, at, key.metric, *errors, intervals.one_minus_ratio)
@@ -88,7 +106,7 @@ def probe(
     return _result(study, tally.table(), list(statistics), several, decoded)
 
 
-def _folds(study: Study, chunk: Chunk) -> Tensor:
+def _folds(chunk: Chunk) -> Tensor:
     """A fixed scramble of the row number, so that sorted or alternating episodes fall into both halves."""
     return torch.arange(chunk.rows.start, chunk.rows.stop) * 2654435761 % 2**32 // 2**31
 
@@ -115,7 +133,8 @@ def _examples(
 
 
 def per_query(study: Study, name: str, function: Statistic, episodes: Episodes) -> Features:
-    values = torch.as_tensor(function(episodes), dtype=torch.float64)
+    values = as_numbers(f"The statistic {name}", function(episodes.copy()))
+    values = values.where(values.isfinite(), math.nan)
     n, n_queries = episodes.targets.shape
     ambiguous = values.ndim == 2 and values.shape[1] == n_queries > 1
     if values.shape[:1] != (n,) or ambiguous or values.ndim > 3 or (values.ndim == 3 and values.shape[1] != n_queries):
@@ -153,10 +172,10 @@ def _result(
     data = {}
     first = table[table["statistic"] == names[0]] if several else table
     scores = first[first["metric"] == "r2"].groupby("site")["value"].mean().dropna()
-    if decoded and len(scores):
+    if decoded and len(scores) and str(scores.idxmax()) in decoded:
         best = str(scores.idxmax())
         columns = [*_CORNERS, *(f"true_{corner}" for corner in _CORNERS)]
-        data["simplex"] = pd.DataFrame(np.concatenate(decoded[best]), columns=columns)
+        data["simplex"] = pd.DataFrame(np.concatenate(decoded[best]), columns=columns).dropna()
         views["simplex"] = Chart(
             kind="simplex",
             title=f"The simplex of {names[0]}, decoded",

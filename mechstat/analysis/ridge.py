@@ -29,6 +29,15 @@ class Ridge:
     def n_rows(self) -> int:
         return int(self._gram[0, 0]) if self._gram.ndim else 0
 
+    @property
+    def can_fit(self) -> bool:
+        """Whether there are rows enough, and the targets vary by more than rounding."""
+        if self.n_rows < 2:
+            return False
+        first = 1 + self._n_features
+        squares, means = self._gram.diagonal()[first:].sum() / self.n_rows, self._gram[0, first:] / self.n_rows
+        return bool(squares - means.square().sum() > 1e-12 * squares)
+
     def add(self, x: Float[Tensor, "row feature"], y: Float[Tensor, "row target"]) -> None:
         rows = F.pad(torch.cat([x, y], 1), (1, 0), value=1)
         self._gram, self._n_features = self._gram + rows.T @ rows, x.shape[1]
@@ -45,5 +54,7 @@ class Ridge:
         damped = variances + _PENALTIES[:, None] * scale
         kept = variances / damped
         residual = covariance[d:, d:].trace() - (cross.square().sum(1) * (2 - kept) / damped).sum(1)
-        error = residual.clamp_min(0) / (1 - (1 + kept.sum(1)) / n).clamp_min(1e-3) ** 2
+        spent = kept.sum(1) / (n - 1)
+        # Near interpolation the estimate is 0/0, and would favour the worst fit of all.
+        error = (residual.clamp_min(0) / (1 - spent) ** 2).masked_fill(spent > 0.5, torch.inf)
         return Linear(directions @ (cross / damped[error.argmin()][:, None]), mean[:d], mean[d:])

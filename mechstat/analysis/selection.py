@@ -1,6 +1,6 @@
 """Which parts of the model an intervention sweeps over, and the figures of such a sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from mechstat.results.chart import Chart
 
 Sites = str | Sequence[str]
 #: Each entry is one intervention: a position, a list of positions or a named group.
-PositionSets = int | str | Sequence[Positions] | None
+PositionSets = int | str | slice | Sequence[Positions] | None
 
 
 class Intervention(NamedTuple):
@@ -60,12 +60,21 @@ def select(
 def _places(study: Study, positions: PositionSets, by_position: bool) -> list[tuple[Any, tuple[int, ...] | None]]:
     if positions is None:
         return [(p, (p,)) for p in range(study.layout.n_positions)] if by_position else [(None, None)]
-    entries = [positions] if isinstance(positions, int | str) else list(positions)
+    if isinstance(positions, slice):
+        positions = range(study.layout.n_positions)[positions]
+    listed = positions.tolist() if hasattr(positions, "tolist") else positions
+    entries = list(listed) if isinstance(listed, Iterable) and not isinstance(listed, str) else [listed]
+    entries = [entry.tolist() if hasattr(entry, "tolist") else entry for entry in entries]
     require(entries, "positions= is empty. Name at least one.")
     resolved = [resolve_positions(entry, study.layout) for entry in entries]
-    if all(not isinstance(entry, str | Sequence) for entry in entries):
+    if all(isinstance(entry, int) for entry in entries):
         return [(chosen[0], chosen) for chosen in dict.fromkeys(resolved)]
     return list({str(entry): chosen for entry, chosen in zip(entries, resolved, strict=True)}.items())
+
+
+def swept(site: Sites, together: Sequence[Component] | None = None) -> str:
+    """What a sweep covers, for its title and its record."""
+    return "components" if together is not None else site if isinstance(site, str) else ", ".join(site)
 
 
 def sites_of(interventions: Sequence[Intervention]) -> set[Site]:

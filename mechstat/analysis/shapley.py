@@ -9,7 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.analysis.ablate import METHODS, Method, with_replacements
-from mechstat.analysis.study import By, Queries, Study
+from mechstat.analysis.grouping import By, Queries
+from mechstat.analysis.study import Study
 from mechstat.analysis.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose, require

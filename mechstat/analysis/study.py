@@ -1,21 +1,21 @@
 """What the arguments common to all analyses mean: which episodes, which queries, grouped how."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mechstat import __version__
+from mechstat.analysis.grouping import By, Queries, grouping, levels, query_indices
+from mechstat.analysis.records import caveats, describe
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import MechstatError, Unavailable, choose, require, whole_number
+from mechstat.core.errors import Unavailable, choose, require, whole_number
 from mechstat.core.outputs import Prediction
 from mechstat.core.progress import progress_bar
 from mechstat.core.streams import stream
@@ -32,15 +32,12 @@ from mechstat.core.task import (
 from mechstat.nn.embeddings import Layout
 from mechstat.nn.subject import Subject
 from mechstat.results.chart import Chart
-from mechstat.results.result import MEASURE_COLUMNS, Result
+from mechstat.results.result import Result
 
-Queries = int | slice | Sequence[int] | None
-By = str | Sequence[str] | None
 #: A name from `task.counterfactuals()`, such a function, or the episodes to pair with `episodes=`.
 Source = str | Counterfactual | Episodes
 
 MAX_EPISODES = 10_000_000
-_MAX_GROUPS = 64
 _SECONDS_BEFORE_BAR = 1.0
 
 
@@ -83,6 +80,7 @@ class Study:
         default_n: int,
     ) -> None:
         check_declared(task)
+        require(not torch.is_inference_mode_enabled(), "Intervals need gradients. Use no_grad, not inference_mode.")
         if isinstance(model, Subject):
             model.check_fits(task)
         else:
@@ -97,12 +95,16 @@ class Study:
         self.analysis, self._model, self.task, self.output = analysis, model, task, task.output
         self.n, self.seed, self._given = whole_number("n", n, 1), whole_number("seed", seed), episodes
         require(self.n <= MAX_EPISODES, f"n={self.n:,} is past the limit of {MAX_EPISODES:,} episodes.")
-        self.queries = _query_indices(queries, task.form.n_queries)
+        self.queries = query_indices(queries, task.form.n_queries)
         self.example = next(self._blocks())[:1]
-        self.by = _grouping(by, self.example)
+        self.by = grouping(by, self.example)
         self.by_query = "query" in self.by
         self._latents = {name: self.example.latents[name].new_empty(self.n) for name in self.by if name != "query"}
         self.notes: list[str] = []
+        if isinstance(model, Subject) and model.has_hooks():
+            self.notes.append("The model ran with hooks attached.")
+        if isinstance(model, Subject) and model.cfg.attention_dir != "causal" and task.form.unseen(0):
+            self.notes.append("This model's attention is bidirectional, so it can see what its queries must not.")
 
     @property
     def model(self) -> Subject:
@@ -147,9 +149,7 @@ class Study:
             return self._walk(lambda block, index: counterfactual[index * BLOCK_SIZE :][:BLOCK_SIZE].to("cpu"))
         change = self.counterfactual(counterfactual)
         # A copy, in case the function edits its argument.
-        return self._walk(
-            lambda block, index: change(block[torch.arange(len(block))], stream(self.seed, "pair", index))
-        )
+        return self._walk(lambda block, index: change(block.copy(), stream(self.seed, "pair", index)))
 
     def counterfactual(self, wanted: str | Counterfactual) -> Counterfactual:
         return wanted if callable(wanted) else self.offered("counterfactuals", wanted)[1]
@@ -162,6 +162,10 @@ class Study:
             raise Unavailable(f"{task} has no {method}. Give it a method {method}(self) that returns a dict of them.")
         name = choose(f"name in {type(self.task).__name__}.{method}()", name, functions)
         return name, functions[name]
+
+    def note_fresh_draws(self, what: str) -> None:
+        if self._given is not None:
+            self.notes.append(f"{what} come from the task's own distribution, whatever that of episodes= is.")
 
     def other_episodes(self, n: int, purpose: str) -> Iterator[Episodes]:
         """Chunks of fresh episodes from the task, independent of the study's own."""
@@ -189,6 +193,7 @@ class Study:
                     require(len(sources) == len(block), "A counterfactual must return one episode for each.")
                 for name, values in self._latents.items():
                     values[offset : offset + len(block)] = block.latents[name].reshape(-1)
+                    levels(name, block.latents[name])
                 for start in range(0, len(block), self._chunk_size):
                     part = slice(start, min(start + self._chunk_size, len(block)))
                     rows = slice(offset + part.start, offset + part.stop)
@@ -203,7 +208,7 @@ class Study:
     def groups(self) -> list[Group]:
         """The episodes split by the latents in `by`. Call it after a walk."""
         groups = []
-        for values in product(*(_levels(name, latent) for name, latent in self._latents.items())):
+        for values in product(*(levels(name, latent) for name, latent in self._latents.items())):
             coordinates = dict(zip(self._latents, values, strict=True))
             member = torch.ones(self.n, dtype=torch.bool)
             for name, value in coordinates.items():
@@ -217,6 +222,19 @@ class Study:
         if not self.by_query:
             return [({}, slice(None))]
         return [({"query": query}, slice(i, i + 1)) for i, query in enumerate(self.queries)]
+
+    def cells(self, chunk: Chunk) -> dict[Hashable, tuple[Bool[Tensor, " episode"], slice]]:
+        """The chunk's episodes and queries in each group that `by` makes."""
+        labels = [
+            tuple(values[row].item() for values in self._latents.values())
+            for row in range(chunk.rows.start, chunk.rows.stop)
+        ]
+        members = {label: torch.tensor([other == label for other in labels]) for label in set(labels)}
+        return {
+            (label, queries.start): (member, queries)
+            for label, member in members.items()
+            for _, queries in self.query_groups()
+        }
 
     def result(
         self,
@@ -233,68 +251,4 @@ class Study:
             "by": list(self.by),
         }
         described = describe(self.analysis, self._model, self.task)
-        return Result(table, described | how | meta | {"notes": [*self.notes, *_caveats(table)]}, views, data or {})
-
-
-def _caveats(table: pd.DataFrame) -> Iterator[str]:
-    """What a figure of the table would leave unsaid."""
-    caveats = {
-        "Queries with no answer are left out, and counted as left_out, for": table["metric"] == "left_out",
-        "Some values are infinite, and can't be drawn, for": np.isinf(table["value"]),
-    }
-    for caveat, concerned in caveats.items():
-        if concerned.any():
-            yield f"{caveat} {', '.join(map(str, table.loc[concerned].iloc[:, 0].unique()))}."
-
-
-def describe(analysis: str, model: Subject | Predictor, task: Task | None) -> dict[str, Any]:
-    meta = model.meta if isinstance(model, Subject) else {"name": name_of(model)}
-    described = {"analysis": analysis, "model": meta.get("name", "a model"), "mechstat": __version__}
-    described |= {f"model_{key}": meta[key] for key in ("source", "seed", "step", "targets") if key in meta}
-    return described | ({} if task is None else {"task": repr(task)})
-
-
-def name_of(thing: object) -> str:
-    if isinstance(thing, Episodes):
-        return "given episodes"
-    return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
-
-
-def tidy(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    """Rows as a table with the coordinates first. A whole-number coordinate stays one where rows lack it."""
-    table = pd.DataFrame(list(rows))
-    coordinates = [name for name in table.columns if name not in MEASURE_COLUMNS]
-    for name in coordinates:
-        if table[name].isna().any() and all(isinstance(row.get(name, 0), int) for row in rows):
-            table[name] = table[name].astype("Int64")
-    return table.reindex(columns=[*coordinates, *MEASURE_COLUMNS]).astype(dict.fromkeys(MEASURE_COLUMNS[1:], float))
-
-
-def _query_indices(queries: Queries, count: int) -> list[int]:
-    try:
-        wanted = slice(None) if queries is None else queries
-        indices = np.atleast_1d(np.arange(count)[wanted if isinstance(wanted, slice) else np.asarray(wanted)])
-    except (IndexError, TypeError, ValueError):
-        raise MechstatError(f"queries={queries!r} doesn't pick from this task's queries, 0 to {count - 1}.") from None
-    require(indices.ndim == 1 and len(indices), f"queries={queries!r} picks none of this task's {count} queries.")
-    require(len(set(indices)) == len(indices), f"queries={queries!r} picks a query twice.")
-    return [int(index) for index in indices]
-
-
-def _grouping(by: By, example: Episodes) -> tuple[str, ...]:
-    names = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
-    chosen = tuple(dict.fromkeys(choose("grouping", name, ["query", *example.latents]) for name in names))
-    for name in set(chosen) - {"query"}:
-        require(name not in MEASURE_COLUMNS, f"A latent named {name!r} would clash with the table's own column.")
-        require(example.latents[name].numel() == 1, f"by={name!r} needs one number per episode, and it has more.")
-    return chosen
-
-
-def _levels(name: str, latent: Tensor) -> list[Any]:
-    levels = latent.unique()
-    require(
-        len(levels) <= _MAX_GROUPS,
-        f"by={name!r} would make {len(levels)} groups, and the limit is {_MAX_GROUPS}. "
-        "Pin a few values with task.sample, or add a binned latent.",
-    )
-    return list(levels.tolist())
+        return Result(table, described | how | meta | {"notes": [*self.notes, *caveats(table)]}, views, data or {})

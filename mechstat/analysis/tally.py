@@ -10,7 +10,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.study import Chunk, Study, tidy
+from mechstat.analysis.records import tidy
+from mechstat.analysis.study import Chunk, Study
 from mechstat.core.errors import require
 from mechstat.core.outputs import PerQuery, Prediction
 from mechstat.results import intervals, ranks

@@ -19,6 +19,7 @@ _PENALTY = 1e-5
 
 def fit_translators(study: Study) -> dict[Site, Callable[[Rows], Rows]]:
     """The last site needs none: it is the output already."""
+    study.note_fresh_draws("The episodes that the maps are fitted on")
     model, sites = study.model, study.model.residual_sites()[:-1]
     n_episodes = max(_MIN_EPISODES, _ROWS // len(study.queries))
     stride = -(-n_episodes * len(study.queries) // (2 * _ROWS))

@@ -48,6 +48,10 @@ class Episodes:
     def to(self, device: torch.device | str) -> "Episodes":
         return self._map(lambda tensor: tensor.to(device))
 
+    def copy(self) -> "Episodes":
+        """For functions that might edit their argument."""
+        return self._map(Tensor.clone)
+
     def replace(self, **changes: Any) -> "Episodes":
         """A copy with some inputs, latents or `targets` replaced, by name."""
         names = [*self.inputs, *self.latents, "targets"]
@@ -83,6 +87,18 @@ def _tensor(name: str, value: Any) -> Tensor:
         return value
     try:
         # The copy lets in read-only arrays and negative strides, which torch cannot share.
-        return torch.from_numpy(np.array(value, order="C"))
+        array = np.array(value, order="C")
+        # Torch can't compare or index with most unsigned types.
+        return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array)
     except (TypeError, ValueError) as error:
         raise MechstatError(f"{name!r} must be a tensor or an array of numbers: {error}") from error
+
+
+def as_numbers(what: str, value: Any) -> Tensor:
+    """What a user's function returned, in float64 on the CPU."""
+    try:
+        require(value is not None, f"{what} returned None.")
+        tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, dtype=np.float64))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise MechstatError(f"{what} must return a tensor or an array of numbers: {error}") from error
+    return tensor.detach().to("cpu", torch.float64)

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, dataclass_transform, ge
 
 import numpy as np
 import pydantic
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.core.episodes import Episodes, concatenate
+from mechstat.core.episodes import Episodes, as_numbers, concatenate
 from mechstat.core.errors import MechstatError, Unavailable, require, unknown, whole_number
 from mechstat.core.forms import Form
 from mechstat.core.outputs import Output, Prediction
@@ -218,7 +217,8 @@ def predictors(task: Task) -> dict[str, Predictor]:
 
 def shape_checked(task: Task, name: str, function: Callable[..., Any]) -> Callable[..., Prediction]:
     def predict(episodes: Episodes, *more: Episodes) -> Prediction:
-        prediction = torch.as_tensor(function(episodes, *more), dtype=torch.float64).detach().cpu()
+        returned = function(*(each.copy() for each in (episodes, *more)))
+        prediction = as_numbers(f"On {type(task).__name__}, {name}", returned)
         expected = (*episodes.targets.shape, task.output.width)
         if prediction.shape != expected:
             # Left alone, a wrong shape would broadcast into a wrong number.

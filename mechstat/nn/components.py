@@ -13,7 +13,7 @@ from mechstat.nn.embeddings import Layout
 from mechstat.nn.sites import Site
 from mechstat.nn.subject import Subject
 
-Positions = int | str | Sequence[int]
+Positions = int | str | slice | Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,8 @@ def resolve(component: Component, model: Subject, layout: Layout) -> Unit:
 def resolve_positions(positions: Positions, layout: Layout) -> tuple[int, ...]:
     if isinstance(positions, str):
         return tuple(layout.groups[choose("group of positions", positions, layout.groups)])
+    if isinstance(positions, slice):
+        positions = range(layout.n_positions)[positions]
     listed = list(positions) if isinstance(positions, Iterable) else [positions]
     require(listed, "The list of positions is empty.")
     return tuple(_index("position", position, layout.n_positions) for position in listed)

@@ -12,7 +12,7 @@ from transformer_lens.hook_points import HookPoint
 
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, Unavailable, require
-from mechstat.core.forms import Form, Tokens
+from mechstat.core.forms import Form, Labelled, Tokens
 from mechstat.core.limits import MAX_PARAMETERS
 from mechstat.core.outputs import Output, Prediction
 from mechstat.core.task import Task, check_declared
@@ -142,6 +142,8 @@ class Model(LensCompatible, Subject):
 
     def label_circuit(self) -> tuple[Float[Tensor, "out d_model"], Float[Tensor, "out d_model"]]:
         labels, readouts = self.embed.label_directions().detach(), self.output.centre(self.W_U.detach()).T
+        if (len(labels), len(readouts)) == (1, 2) and isinstance(self.embed.form, Labelled):
+            readouts = readouts[1:] - readouts[:1]
         if labels.shape != readouts.shape:
             raise Unavailable("This model's outputs are not its input labels or tokens, so no label is copied.")
         return labels, readouts
@@ -160,6 +162,8 @@ class Model(LensCompatible, Subject):
 
     def check_fits(self, task: Task) -> None:
         check_declared(task)
+        dtype = self.W_U.dtype
+        require(dtype.itemsize >= 4, f"Rounding in {dtype} would pass for an effect. Call model.float() first.")
         form, ours = task.form, self.embed.form
         if type(task.output) is not type(self.output) or task.output.width != self.output.width:
             raise MechstatError(f"This model's output is {self.output} but {task} needs {task.output}.")

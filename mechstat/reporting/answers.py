@@ -80,7 +80,11 @@ def _prior(results: Mapping[str, Result]) -> Iterator[str]:
     if "occam" not in results:
         return
     fitted, true = (_rows(results["occam"], metric) for metric in ("prior", "task_prior"))
-    if fitted["value"].notna().all():
+    if fitted["value"].isna().any():
+        return
+    if fitted["low"].isna().any():
+        yield f"None in between: the fit puts all its prior on {fitted['hypothesis'].iloc[fitted['value'].argmax()]}."
+    else:
         yield (
             f"It is nearest to Bayes with a prior of {_first(fitted)} on {fitted['hypothesis'].iloc[0]}, "
             f"where the task's is {true['value'].iloc[0]:.2g}."
@@ -92,6 +96,9 @@ def _readable(results: Mapping[str, Result]) -> Iterator[str]:
         return
     lens = results["logit_lens"]
     rows, reference = _rows(lens, "pearson"), lens.meta["reference"]
+    if math.isnan(rows["value"].iloc[-1]):
+        yield f"Nowhere: the output, or {reference}, doesn't vary."
+        return
     if not rows["low"].iloc[-1] > 0:
         yield f"Nowhere: even the output's correlation with {reference} is {_first(rows.tail(1))}."
         return
@@ -112,7 +119,7 @@ def _causes(results: Mapping[str, Result], task: Task) -> Iterator[str]:
         if patched.meta["unmoved"]:
             yield f"{change} leaves the output unmoved, so patching has nothing to trace."
         elif leaders:
-            yield f"Patched alone, the heads that carry most of the effect of {change} are {leaders}."
+            yield f"Patched alone, the heads that recover the largest shares of the effect of {change} are {leaders}."
         else:
             yield f"No single head clearly carries the effect of {change}."
     if "ablate" in results:

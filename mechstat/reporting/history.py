@@ -1,6 +1,6 @@
 """A run's history as a Result, so that the page shows it like any other."""
 
-from mechstat.analysis.study import describe, tidy
+from mechstat.analysis.records import describe, tidy
 from mechstat.core.errors import Unavailable
 from mechstat.core.task import Task
 from mechstat.nn.subject import Subject

@@ -30,6 +30,9 @@ def facts(model: Subject) -> dict[str, str]:
         "Training seed": meta.get("seed"),
         "Step": f"{meta['step']:,} ({meta['episodes']:,} episodes)" if "episodes" in meta else None,
         "Source": "bundled with mechstat" if meta.get("bundled") else meta.get("source"),
+        "Hooks": "The model ran with hooks attached, which rebuilding the page also needs."
+        if model.has_hooks()
+        else None,
         "Analysed on": cfg.device,
     }
     return {name: str(value) for name, value in found.items() if value is not None}

@@ -92,9 +92,14 @@ def _quotient(totals: Float[Tensor, "*batch 2"]) -> Float[Tensor, "*batch"]:
     return totals[..., 0] / totals[..., 1]
 
 
+def _root_of_quotient(totals: Float[Tensor, "*batch 2"]) -> Float[Tensor, "*batch"]:
+    quotient = _quotient(totals)
+    return quotient.clamp_min(1e-300).sqrt() * (quotient != 0)  # the clamp keeps the gradient finite at zero
+
+
 #: Of the terms (numerator, denominator). A mean is the ratio of a sum to a count.
 ratio = Smooth(_quotient)
-root_ratio = Smooth(lambda totals: _quotient(totals).clamp_min(1e-300).sqrt(), (0, math.inf))
+root_ratio = Smooth(_root_of_quotient, (0, math.inf))
 one_minus_ratio = Smooth(lambda totals: 1 - _quotient(totals), (-math.inf, 1))
 #: Of the terms that `moments` gives.
 pearson = Smooth(_pearson, (-1, 1))

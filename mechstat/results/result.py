@@ -37,7 +37,9 @@ class Result:
         """One number, as in `result.value("accuracy", predictor="model")`."""
         rows = self.table[self.table["metric"] == choose("metric", metric, self.table["metric"].unique())]
         for name, wanted in coordinates.items():
-            rows = rows[rows[choose("coordinate", name, self.table.columns[:-4])] == wanted]
+            column = rows[choose("coordinate", name, self.table.columns[:-4])]
+            # Seeds share a column with "mean", so they are text.
+            rows = rows[column == (wanted if pd.api.types.is_numeric_dtype(column) else str(wanted))]
         varying = [name for name in self.table.columns[:-4] if rows[name].nunique() > 1]
         require(len(rows), f"No row has {metric} at {coordinates}. See .table for those there are.")
         require(len(rows) == 1, f"{len(rows)} rows match. Also give {', '.join(varying)}.")

@@ -43,6 +43,8 @@ def to_csv(table: pd.DataFrame) -> str:
 
 def with_interval(value: float, low: float, high: float, percent: bool = False) -> str:
     """As many digits as the interval's width supports."""
+    if math.isnan(value):
+        return "undefined"
     scale, unit = (100, "%") if percent else (1, "")
     width = scale * (high - low)
     if not (math.isfinite(width) and width > 1e-6):

@@ -1,7 +1,7 @@
 """Linear regression in nested subspaces: does a model pick the smallest one that explains its context?"""
 
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -56,6 +56,11 @@ class Regression(Task):
         require((self.live_dims or 0) <= self.dim, f"live_dims={self.live_dims} can't exceed dim={self.dim}.")
         size = self.n_points * (self.dim + len(self._dims)) + len(self._dims) * self.dim**2
         limit_episode_size(self, size, "Lower dim or n_points, or list fewer active_dims.")
+
+    def replace(self, **parameters: Any) -> Self:
+        """The default `active_dims` follow a new `dim`."""
+        follow = {"active_dims": None} if self.active_dims == self._half_and_full else {}
+        return super().replace(**follow | parameters)
 
     @property
     def form(self) -> Pairs:
