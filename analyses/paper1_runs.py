@@ -52,10 +52,11 @@ def shuffled(episodes: mechstat.Episodes, what: str | None) -> mechstat.Episodes
 def score(model: mechstat.Model, task: mechstat.Task, n: int, shuffle: str | None = None) -> dict[str, float]:
     episodes, bayes, oracle = test_set(task, n)
     logits = model.predict(shuffled(episodes, shuffle)).double()
-    predictions = {"accuracy": logits, "bayes_accuracy": bayes, "oracle_accuracy": oracle}
     return {
-        name: task.output.metrics(p, episodes.targets)["accuracy"].mean().item() for name, p in predictions.items()
-    } | {
+        # The exact chance that each decision is right. It has the mean of the sampled accuracy, and less noise.
+        "accuracy": (logits.sign() * bayes).sigmoid().mean().item(),
+        "bayes_accuracy": bayes.abs().sigmoid().mean().item(),
+        "oracle_accuracy": oracle.abs().sigmoid().mean().item(),
         "distance": task.output.distance(bayes, logits).mean().item(),
         "pearson": stats.pearsonr(logits.flatten(), oracle.flatten()).statistic,
         "spearman": stats.spearmanr(logits.flatten(), oracle.flatten()).statistic,
@@ -75,7 +76,7 @@ def trained(recipe: str, variant: str, seeds: list[int]) -> dict[int, mechstat.M
 
 def row(model: mechstat.Model, variant: str) -> dict[str, float]:
     task = model.task or (mechstat.tasks.Variance() if variant == "TaskB" else mechstat.tasks.MeanShift())
-    n = 100_000 if variant in UNABLATED else 20_000
+    n = 100_000 if model.meta.get("bundled") else 20_000
     found = {"episodes": n} | score(model, task, n, VARIANTS[variant][0].get("corruption.shuffle"))
     if variant == "Regular":
         shifted = score(model, task.replace(shift_std=9.0), 20_000)
