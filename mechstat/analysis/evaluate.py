@@ -1,5 +1,9 @@
 """How well does the model do, beside the best that is possible?"""
 
+import math
+
+import pandas as pd
+
 from mechstat.analysis.grouping import By, Queries
 from mechstat.analysis.study import Study
 from mechstat.analysis.tally import Tally
@@ -8,6 +12,8 @@ from mechstat.core.task import Predictor, Task, predictors
 from mechstat.nn.subject import Subject
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
+
+_OUTLIER = 4
 
 
 def evaluate(
@@ -53,4 +59,17 @@ def evaluate(
         )
         for metric in scores["model"]
     }
-    return study.result(tally.table(), views)
+    table = tally.table()
+    return study.result(table, views | {"loss": _without_outliers(views["loss"], table)})
+
+
+def _without_outliers(chart: Chart, table: pd.DataFrame) -> Chart:
+    """One wild estimator would squeeze every other dot against the axis."""
+    losses = table[table["metric"] == "loss"]
+    limit = _OUTLIER * losses.loc[losses["predictor"] == "model", "value"].max()
+    beyond = (losses["value"] > limit) & (losses["value"] < math.inf)
+    if not beyond.any():
+        return chart
+    top = 1.2 * losses.loc[losses["value"] <= limit, "value"].max()
+    caption = f"{chart.caption} Off the scale: {', '.join(losses.loc[beyond, 'predictor'].unique())}."
+    return chart.model_copy(update={"window": (-0.03 * float(top), float(top)), "caption": caption})

@@ -188,7 +188,13 @@ class Categorical(_Classes):
         usable = a.isfinite() & b.isfinite()
         usable = usable & (usable.sum(-1, keepdim=True) > 1)
         a, b = a.where(usable, math.nan), b.where(usable, math.nan)
-        return a - a.nanmean(-1, keepdim=True), b - b.nanmean(-1, keepdim=True)
+        return _centred(a), _centred(b)
+
+
+def _centred(logits: Prediction) -> Prediction:
+    centred = logits - logits.nanmean(-1, keepdim=True)
+    # What is left of equal logits is rounding, which would pass for variation.
+    return centred.masked_fill(centred.abs() < 1e-12 * logits.abs(), 0)
 
 
 OUTPUTS: Mapping[str, type[Output]] = {"binary": Binary, "categorical": Categorical, "real": Real}

@@ -12,6 +12,8 @@ from mechstat.results.text import label, with_interval
 
 # The lens is said to read the answer from the first site after which it keeps this share of its last value.
 _READABLE = 0.9
+# A head whose effect is less than this share of the largest goes unnamed.
+_MINOR = 0.05
 
 
 class Answer(NamedTuple):
@@ -54,12 +56,15 @@ def _performance(results: Mapping[str, Result], task: Task) -> Iterator[str]:
     style = ".1%" if metric == "accuracy" else ".3g"
     names = {"bayes": "Bayes", "oracle": "the oracle"}
     others = [
-        f"{rows['value'].iloc[0]:{style}} for {name}"
+        f"{round(rows['value'].iloc[0], 10):{style}} for {name}"
         for key, name in names.items()
         if len(rows := _rows(scores, metric, predictor=key))
     ]
     against = f", against {' and '.join(others)}" if others else ""
     yield f"Its {metric} is {_first(_rows(scores, metric, predictor='model'), metric == 'accuracy')}{against}."
+    if has_bayes and metric == "accuracy":
+        lead = _rows(scores, "accuracy_over_bayes", predictor="model")
+        yield f"Episode by episode, the difference from Bayes is {_first(lead, percent=True)}."
     if not has_bayes:
         yield "The task has no Bayes predictor, so the ceiling is unknown."
 
@@ -133,5 +138,6 @@ def _causes(results: Mapping[str, Result], task: Task) -> Iterator[str]:
 
 def _leaders(rows: pd.DataFrame, count: int) -> str:
     top = rows[rows["low"] > 0].nlargest(count, "value")
+    top = top[top["value"] >= _MINOR * top["value"].max()]
     names = [label({"layer": layer, "head": head}) for layer, head in zip(top["layer"], top["head"], strict=True)]
     return ", ".join(f"{name} at {_first(top[index:])}" for index, name in enumerate(names))

@@ -18,7 +18,11 @@ _TARGETS = {
 
 def facts(model: Subject) -> dict[str, str]:
     cfg, meta = model.cfg, model.meta
-    shape = [f"{cfg.n_layers} layer{'s' * (cfg.n_layers > 1)}", f"{cfg.n_heads} heads", f"width {cfg.d_model}"]
+    shape = [
+        f"{cfg.n_layers} layer{'s' * (cfg.n_layers > 1)}",
+        f"{cfg.n_heads} head{'s' * (cfg.n_heads > 1)}",
+        f"width {cfg.d_model}",
+    ]
     shape.append(str(cfg.attention_dir))
     if isinstance(model, Model):
         unnormed = model.architecture.normalization_type == "none"

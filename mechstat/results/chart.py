@@ -30,6 +30,8 @@ class Chart(Settings):
     series: str = ""
     #: A value, or a range of values, to mark for comparison.
     baseline: tuple[float, float] | None = None
+    #: The range of values that the figure opens on. By default, all.
+    window: tuple[float, float] | None = None
     #: Mark the line on which the value equals x.
     diagonal: bool = False
     log: bool = False

@@ -15,6 +15,7 @@ _AXIS = {
     "gridcolor": GRID,
     "zeroline": False,
     "ticks": "",
+    "ticklabelstandoff": 5,
     "title": {"standoff": 8, "font": {"size": 12}},
 }
 

@@ -143,9 +143,13 @@ def _axis_title(chart: Chart, index: int) -> str:
     return figure_text(chart.axis_titles[index] if chart.axis_titles else chart.axes[index].replace("_", " "))
 
 
-def _value_axis(figure: go.Figure, chart: Chart, axis: str) -> None:
+def _value_axis(figure: go.Figure, chart: Chart, table: pd.DataFrame, axis: str) -> None:
     update = figure.update_xaxes if axis == "x" else figure.update_yaxes
-    update(title_text=figure_text(chart.value_title), **({"type": "log", "dtick": 1} if chart.log else {}))
+    update(title_text=figure_text(chart.value_title), range=chart.window)
+    positive = table.loc[(table["value"] > 0) & np.isfinite(table["value"]), "value"]
+    # Only whole decades are labelled, so a narrower spread stays linear.
+    if chart.log and positive.max() > 20 * positive.min():
+        update(type="log", dtick=1, exponentformat="power")
     if chart.baseline is not None:
         low, high = chart.baseline
         line = {"color": theme.MUTED, "width": 1 if low == high else 0}
@@ -156,12 +160,12 @@ def _value_axis(figure: go.Figure, chart: Chart, axis: str) -> None:
 def _dots_axes(figure: go.Figure, chart: Chart, table: pd.DataFrame) -> None:
     rows = list(dict.fromkeys(_names(table, chart.axes)))
     figure.update_yaxes(tickvals=list(range(len(rows))), ticktext=rows, range=[len(rows) - 0.5, -0.5])
-    _value_axis(figure, chart, "x")
+    _value_axis(figure, chart, table, "x")
 
 
 def _lines_axes(figure: go.Figure, chart: Chart, table: pd.DataFrame) -> None:
     figure.update_xaxes(title_text=_axis_title(chart, 0))
-    _value_axis(figure, chart, "y")
+    _value_axis(figure, chart, table, "y")
     if chart.diagonal:
         line = {"color": theme.MUTED, "width": 1, "dash": "dot"}
         figure.add_shape(type="line", x0=0, y0=0, x1=1, y1=1, line=line, layer="below", row="all", col=1)

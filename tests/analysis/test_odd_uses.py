@@ -120,3 +120,15 @@ def test_unsigned_tokens():
     episodes, model = M.sample(3), small_model(M)
     unsigned = episodes.replace(tokens=episodes.inputs["tokens"].numpy().astype(np.uint16))
     assert torch.equal(model.predict(unsigned), model.predict(episodes))
+
+
+def test_a_uniform_prediction_correlates_with_nothing():
+    result = mechstat.compare(small_model(TASKS["mess3"]), TASKS["mess3"], "window_0", n=32)
+    assert np.isnan([result.value("pearson"), result.value("spearman")]).all()
+
+
+def test_a_wild_estimator_is_named_and_does_not_set_the_scale():
+    task = TASKS["regression"]
+    result = mechstat.evaluate(task.bayes, task, n=2048)
+    assert "Off the scale: least_squares_2" in result.views["loss"].caption
+    assert result.plot().layout.xaxis.range[1] < result.value("loss", predictor="least_squares_2")

@@ -31,7 +31,8 @@ function drawPattern(section) {
     colorbar: { thickness: 10, tickvals: marks.map(Math.sqrt), ticktext: marks, title: { text: "attention", side: "right" } },
   };
   const plot = section.querySelector(".pattern");
-  const axis = (text) => ({ title: { text }, type: "category", showgrid: false, nticks: 17, tickfont: { size: 10 } });
+  const nticks = Math.floor(plot.clientWidth / 22);
+  const axis = (text) => ({ title: { text }, type: "category", showgrid: false, nticks, tickfont: { size: 10 } });
   const layout = {
     template: LOOK.template,
     height: Math.max(340, 0.85 * plot.clientWidth),
