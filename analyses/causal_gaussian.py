@@ -63,8 +63,8 @@ def ov_against_effect(table: pd.DataFrame) -> pd.DataFrame:
 def variable(model: mechstat.Model, task: mechstat.Task, name: str, rank: int, sites: list[str]) -> pd.DataFrame:
     """Where a variable can be read at the query, and whether swapping its subspace acts as swapping it would."""
     probed = rows(mechstat.probe(model, task, name, n=2 * N), "r2", "r2_untrained")
-    swapped = rows(mechstat.interchange(model, task, name, sites, rank=rank, n=512), "explained")
-    return pd.concat([probed, swapped.assign(metric="explained_" + swapped.pop("subspace"))])
+    swapped = rows(mechstat.interchange(model, task, name, sites, rank=rank, n=512), "explained", "distance")
+    return pd.concat([probed, swapped.assign(metric=swapped["metric"] + "_" + swapped.pop("subspace"))])
 
 
 def each(models: dict[str, mechstat.Model], analysis: Callable[..., pd.DataFrame], *args: object) -> pd.DataFrame:

@@ -27,6 +27,8 @@ VARIANTS = {
     # The authors' model of this name has more positions, but saw 32 examples.
     "Context64": ({"task.n_context": 64}, "task_A_ablation_context_increase"),
     **{f"Noisy{p}": ({"corruption.label_noise": p}, f"task_A_ablation_noisy_labels_p{p}") for p in (0.1, 0.2, 0.4)},
+    # Not in the paper: the same architecture as Interleaved, with positions that start 25 times larger.
+    "InterleavedLoud": ({"model.label_binding": "interleaved", "init.position_std": 0.5}, "none"),
     "TaskB": ({}, "task_B_regular"),
 }
 UNABLATED = ("Regular", "TaskB")

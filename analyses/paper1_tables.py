@@ -40,7 +40,8 @@ def table() -> str:
         variant, prefix = (name, "") if name in VARIANTS else ("Regular", "shift_9_")
         own = runs[runs["variant"] == variant]
         cells = [cell(own.loc[own["recipe"] == r, f"{prefix}accuracy"]) for r in ("authors", "paper", "fast")]
-        bayes = f"{100 * own[f'{prefix}bayes_accuracy'].max():.1f}"
+        ceilings = own[own["recipe"] != "authors"].sort_values("episodes")[f"{prefix}bayes_accuracy"]
+        bayes = f"{100 * ceilings.iloc[-1]:.1f}" if len(ceilings) else ""
         lines.append(f"| {' | '.join([f'**{name}**' if name in TABLE_1 else name, printed, *cells, bayes])} |")
     return "\n".join(lines)
 

@@ -79,7 +79,7 @@ def regression() -> None:
         draw(f"paper2_figure{6 if name == 'regression-10' else 3}_{name}", curves)
         pooled = mechstat.compare(model, task, estimators, n=8192, queries=slice(low + 1, high), by="active_dim")
         distances.append(rows(pooled, "distance", model=name))
-        priors.append(rows(mechstat.occam(model, task, n=4096), "prior", "weight", "bayes_weight", model=name))
+        priors.append(rows(mechstat.occam(model, task, n=4096), "prior", model=name))
     keep("paper2_regression", pd.concat(distances))
     keep("paper2_regression_occam", pd.concat(priors))
 

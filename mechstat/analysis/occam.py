@@ -82,8 +82,18 @@ def occam(
         study.notes.append("Where `prior` is NaN, the evidence is so strong that no prior would change the answer.")
     if any(row["metric"] == "prior" and math.isnan(row["low"]) and not math.isnan(row["value"]) for row in rows):
         study.notes.append("Where `prior` has no interval, the fit ran to its limit: read it as 0 or 1.")
+    weights = tally.table()
+    if not study.by and _is_lopsided(weights, (prior.log() + log_evidence).softmax(-1).mean((0, 1))):
+        study.notes.append(
+            "A few queries, where the hypotheses disagree most, set the pooled weights. Read the curve instead."
+        )
     data = {} if study.by_query else {"curve": _against_posterior(curve.table())}
-    return study.result(pd.concat([tally.table(), tidy(rows)], ignore_index=True), _views("curve" in data), data)
+    return study.result(pd.concat([weights, tidy(rows)], ignore_index=True), _views("curve" in data), data)
+
+
+def _is_lopsided(weights: pd.DataFrame, mean_posterior: Float[Tensor, " hypothesis"]) -> bool:
+    fitted = weights.loc[weights["metric"] == "bayes_weight", "value"].to_numpy()
+    return bool(abs(fitted - mean_posterior.numpy()).max() > 0.25)
 
 
 def _checked_mixture(task: Task, episodes: Episodes) -> Mixture:

@@ -132,3 +132,9 @@ def test_a_wild_estimator_is_named_and_does_not_set_the_scale():
     result = mechstat.evaluate(task.bayes, task, n=2048)
     assert "Off the scale: least_squares_2" in result.views["loss"].caption
     assert result.plot().layout.xaxis.range[1] < result.value("loss", predictor="least_squares_2")
+
+
+def test_occam_says_when_a_wild_hypothesis_sets_the_pooled_weights():
+    regression = TASKS["regression"]
+    assert "disagree most" in repr(mechstat.occam(regression.bayes, regression, n=1024))
+    assert mechstat.occam(M.bayes, M, n=64).meta["notes"] == []
