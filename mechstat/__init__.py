@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from mechstat.core.version import __version__ as __version__
 
 # Names load on first use: TransformerLens takes seconds to import, and `mechstat --help` must not wait.
 _HOMES = {

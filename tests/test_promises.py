@@ -50,7 +50,7 @@ def test_the_public_names_and_signatures_are_pinned():
 
 
 def test_editors_see_every_public_name():
-    declared = re.findall(r"import (\w+) as \1", Path(mechstat.__file__).read_text("utf-8"))
+    declared = re.findall(r"import ([A-Za-z]\w*) as \1", Path(mechstat.__file__).read_text("utf-8"))
     assert sorted(declared) == mechstat.__all__
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechstat import __version__
 from mechstat.core.episodes import Episodes
 from mechstat.core.task import (
     Predictor,
     Task,
 )
+from mechstat.core.version import __version__
 from mechstat.nn.subject import Subject
 from mechstat.results.result import MEASURE_COLUMNS
 

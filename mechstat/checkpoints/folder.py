@@ -11,12 +11,12 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from mechstat import __version__
 from mechstat.checkpoints.stored_tasks import describe_task, stored_task
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.files import StrPath, check_format, partial_path, read_bytes, write_atomically, writing
 from mechstat.core.forms import FORMS
 from mechstat.core.outputs import OUTPUTS
+from mechstat.core.version import __version__
 from mechstat.nn.config import Architecture
 from mechstat.nn.model import Model
 

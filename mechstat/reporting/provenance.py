@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from mechstat import __version__
 from mechstat.core.task import Task
+from mechstat.core.version import __version__
 from mechstat.nn.model import Model
 from mechstat.nn.subject import Subject
 

@@ -3,10 +3,10 @@
 from collections.abc import Generator, Mapping
 from pathlib import Path
 
-from mechstat import __version__
 from mechstat.checkpoints.folder import DESCRIPTION
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.files import write_atomically, writing
+from mechstat.core.version import __version__
 from mechstat.training.pool import Outcome
 from mechstat.training.reading import Plan
 from mechstat.training.remote import train_remotely

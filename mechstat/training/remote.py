@@ -4,8 +4,8 @@ import tempfile
 import threading
 from pathlib import Path
 
-from mechstat import __version__
 from mechstat.core.errors import MechstatError, require
+from mechstat.core.version import __version__
 
 # Torch's thread count belongs to the process, so a worker takes its runs one at a time.
 _ONE_RUN = threading.Lock()
