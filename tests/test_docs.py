@@ -38,7 +38,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")):
+        prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists(), f"{page} links to {path}"
             assert not anchor or anchor in anchors(target), f"{page} links to {path}#{anchor}"

@@ -47,7 +47,7 @@ def test_unanswered_queries_are_left_out_and_counted():
     model, episodes = small_model(task), task.sample(50)
     raw = task.estimators()["order_2_raw"](episodes)
     assert raw.isneginf().any()
-    kl = special.rel_entr(raw.exp(), model.predict(episodes).double().softmax(-1)).sum(-1).numpy()
+    kl = special.rel_entr(raw.exp().numpy(), model.predict(episodes).double().softmax(-1).numpy()).sum(-1)
     result = mechstat.compare(model, task, "order_2_raw", episodes=episodes)
     assert result.value("left_out") == np.isnan(kl).sum() > 0
     assert result.value("distance") == pytest.approx(np.nanmean(kl))
