@@ -13,7 +13,7 @@ from mechstat.analysis.study import Chunk, Source, Study
 from mechstat.analysis.tally import Coordinates, Tally
 from mechstat.core.errors import choose
 from mechstat.core.outputs import Prediction
-from mechstat.core.task import has, predictors
+from mechstat.core.task import predictors
 from mechstat.nn.reruns import Reruns, reruns
 from mechstat.nn.sites import Site
 from mechstat.results import intervals
@@ -47,6 +47,7 @@ class Contrast:
         self.study, self.name = study, name_of(counterfactual)
         self.direction = choose("direction", direction, ("noising", "denoising"))
         self.chunks = study.pairs(counterfactual)
+        self._bayes = predictors(study.task).get("bayes")
         self.tally, self._effects, self._scatter = Tally(study), Tally(study), Scatter(study)
 
     @torch.no_grad()
@@ -58,10 +59,9 @@ class Contrast:
         before = self.centred(base.prediction)
         change = without_rounding(self.centred(prediction) - before, base.prediction)
         self._effects.rms(chunk, {"predictor": "model"}, "rms_change", change)
-        if has(study.task, "bayes"):
-            bayes = predictors(study.task)["bayes"]
-            answer = study.select(bayes(patched))
-            ideal = study.output.centre(study.select(bayes(donor)) - answer)
+        if self._bayes is not None:
+            answer = study.select(self._bayes(patched))
+            ideal = study.output.centre(study.select(self._bayes(donor)) - answer)
             ideal = without_rounding(ideal.where(ideal.isfinite(), math.nan), answer)
             self._effects.rms(chunk, {"predictor": "bayes"}, "rms_change", ideal)
             self._effects.projection(chunk, {"predictor": "model"}, "slope_on_bayes", change, ideal)

@@ -65,13 +65,14 @@ def _reference(task: Task, wanted: str | None) -> str:
 @torch.no_grad()
 def _lens(study: Study, reference: str, translators: Mapping[Site, Callable[[Tensor], Tensor]], title: str) -> Result:
     model, output, tally = study.model, study.output, Tally(study)
+    predictor = predictors(study.task).get(reference)
     for chunk in study.chunks():
         prediction, streams = model.capture(chunk.episodes, model.residual_sites())
         prediction, targets = study.finite(study.select(prediction)), study.select(chunk.episodes.targets)
-        if reference in ("targets", "model"):
+        if predictor is None:
             truth = prediction if reference == "model" else output.encode(targets)
         else:
-            truth = study.select(predictors(study.task)[reference](chunk.episodes))
+            truth = study.select(predictor(chunk.episodes))
         for site in model.residual_sites():
             resid = streams[site][:, study.layout.queries]
             reading = study.select(model.read_out(translators[site](resid) if site in translators else resid))

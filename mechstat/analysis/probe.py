@@ -77,32 +77,36 @@ def probe(
     )
 
     sums: dict[tuple[_Probe, Hashable], tuple[Ridge, Ridge]] = defaultdict(lambda: (Ridge(), Ridge()))
-    for chunk, key, x, y in _examples(study, statistics, untrained):
-        folds, usable = _folds(chunk), y.isfinite().all(-1)
-        for group, (rows, queries) in study.cells(chunk).items():
-            for fold, ridge in enumerate(sums[key, group]):
-                chosen = (rows & (folds == fold))[:, None] & usable[:, queries]
-                ridge.add(x[:, queries][chosen], y[:, queries][chosen])
+    for chunk in _paired_chunks(study):
+        folds, cells = _folds(chunk), study.cells(chunk)
+        for key, x, y in _examples(study, chunk, statistics, untrained):
+            usable = y.isfinite().all(-1)
+            for group, (rows, queries) in cells.items():
+                for fold, ridge in enumerate(sums[key, group]):
+                    chosen = (rows & (folds == fold))[:, None] & usable[:, queries]
+                    ridge.add(x[:, queries][chosen], y[:, queries][chosen])
     probes = {key: [r.fit() for r in ridges] for key, ridges in sums.items() if all(r.can_fit for r in ridges)}
     if len(probes) < len(sums):
         study.notes.append("Where r2 is NaN, the statistic doesn't vary, or too few episodes have a value.")
 
     tally, decoded = Tally(study), defaultdict(list)
-    for chunk, key, x, y in _examples(study, statistics, untrained):
-        guess, baseline = torch.full_like(y, math.nan), torch.full_like(y, math.nan)
-        for group, (rows, queries) in study.cells(chunk).items():
-            if (key, group) in probes:
-                held_out = _held_out(probes[key, group], _folds(chunk)[rows], x[rows, queries])
-                guess[rows, queries], baseline[rows, queries] = held_out
-        at = {"statistic": key.statistic, "site": key.site} if several else {"site": key.site}
-        errors = ((y - guess).square().sum(-1), (y - baseline).square().sum(-1))
-        tally.ratio(chunk, at, key.metric, *errors, intervals.one_minus_ratio)
-        if key.metric == "r2":
-            tally.count(chunk, at, "left_out", ~y.isfinite().all(-1))
-            if key.statistic == next(iter(statistics)) and _is_three_way_distribution(y):
-                decoded[key.site].append(
-                    thinned(study, chunk, torch.cat([guess, y], -1).flatten(0, 1), _SIMPLEX_POINTS)
-                )
+    for chunk in _paired_chunks(study):
+        folds, cells = _folds(chunk), study.cells(chunk)
+        for key, x, y in _examples(study, chunk, statistics, untrained):
+            guess, baseline = torch.full_like(y, math.nan), torch.full_like(y, math.nan)
+            for group, (rows, queries) in cells.items():
+                if (key, group) in probes:
+                    held_out = _held_out(probes[key, group], folds[rows], x[rows, queries])
+                    guess[rows, queries], baseline[rows, queries] = held_out
+            at = {"statistic": key.statistic, "site": key.site} if several else {"site": key.site}
+            errors = ((y - guess).square().sum(-1), (y - baseline).square().sum(-1))
+            tally.ratio(chunk, at, key.metric, *errors, intervals.one_minus_ratio)
+            if key.metric == "r2":
+                tally.count(chunk, at, "left_out", ~y.isfinite().all(-1))
+                if key.statistic == next(iter(statistics)) and _is_three_way_distribution(y):
+                    decoded[key.site].append(
+                        thinned(study, chunk, torch.cat([guess, y], -1).flatten(0, 1), _SIMPLEX_POINTS)
+                    )
     return _result(study, tally.table(), list(statistics), several, decoded)
 
 
@@ -111,25 +115,26 @@ def _folds(chunk: Chunk) -> Tensor:
     return torch.arange(chunk.rows.start, chunk.rows.stop) * 2654435761 % 2**32 // 2**31
 
 
+def _paired_chunks(study: Study) -> Iterator[Chunk]:
+    """Rolling a whole block pairs each episode with another's targets, even where a chunk holds just one."""
+    return study.pairs(lambda block, rng: block[np.roll(np.arange(len(block)), rng.integers(1, max(2, len(block))))])
+
+
 def _examples(
-    study: Study, statistics: Mapping[str, Statistic], untrained: Subject | None
-) -> Iterator[tuple[Chunk, _Probe, Features, Features]]:
+    study: Study, chunk: Chunk, statistics: Mapping[str, Statistic], untrained: Subject | None
+) -> Iterator[tuple[_Probe, Features, Features]]:
     sites = study.model.residual_sites()
     models = {"r2": study.model} | ({} if untrained is None else {"r2_untrained": untrained})
-    # Rolling a whole block pairs each episode with another's targets, even where a chunk holds just one.
-    for chunk in study.pairs(
-        lambda block, rng: block[np.roll(np.arange(len(block)), rng.integers(1, max(2, len(block))))]
-    ):
-        streams = {
-            (str(site), metric): stream[:, study.query_positions].double().cpu()
-            for metric, model in models.items()
-            for site, stream in model.capture(chunk.episodes, sites)[1].items()
-        }
-        for name, function in statistics.items():
-            y, shuffled = (per_query(study, name, function, e) for e in (chunk.episodes, chunk.source))
-            for site in map(str, sites):
-                yield from ((chunk, _Probe(name, site, metric), streams[site, metric], y) for metric in models)
-                yield chunk, _Probe(name, site, "r2_shuffled"), streams[site, "r2"], shuffled
+    streams = {
+        (str(site), metric): stream[:, study.query_positions].double().cpu()
+        for metric, model in models.items()
+        for site, stream in model.capture(chunk.episodes, sites)[1].items()
+    }
+    for name, function in statistics.items():
+        y, shuffled = (per_query(study, name, function, e) for e in (chunk.episodes, chunk.source))
+        for site in map(str, sites):
+            yield from ((_Probe(name, site, metric), streams[site, metric], y) for metric in models)
+            yield _Probe(name, site, "r2_shuffled"), streams[site, "r2"], shuffled
 
 
 def per_query(study: Study, name: str, function: Statistic, episodes: Episodes) -> Features:
@@ -172,7 +177,7 @@ def _result(
     data = {}
     first = table[table["statistic"] == names[0]] if several else table
     scores = first[first["metric"] == "r2"].groupby("site")["value"].mean().dropna()
-    if decoded and len(scores) and str(scores.idxmax()) in decoded:
+    if len(scores) and str(scores.idxmax()) in decoded:
         best = str(scores.idxmax())
         columns = [*_CORNERS, *(f"true_{corner}" for corner in _CORNERS)]
         data["simplex"] = pd.DataFrame(np.concatenate(decoded[best]), columns=columns).dropna()
