@@ -18,8 +18,6 @@ from mechstat.reporting.sections import QUESTIONS, Exhibit, Findings
 from mechstat.results import theme
 from mechstat.results.text import to_csv
 
-_MOST_NOTES = 4
-
 
 class Chapter(NamedTuple):
     """What the page says of one model."""
@@ -78,7 +76,7 @@ def _card(name: str, exhibit: Exhibit) -> dict[str, Any]:
         "name": name,
         "method": exhibit.method,
         "n": result.meta.get("n"),
-        "notes": result.meta["notes"][:_MOST_NOTES],
+        "notes": result.meta["notes"],
         "csv": base64.b64encode(to_csv(result.table).encode(errors="replace")).decode(),
         "figures": figures,
     }

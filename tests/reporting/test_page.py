@@ -51,6 +51,13 @@ def test_other_tasks_get_a_page(name, tmp_path):
     assert not re.search(r"\bnan\b", text_of(page))
 
 
+def test_no_caveat_is_left_off_the_page(tmp_path, monkeypatch):
+    caveats = [f"Caveat number {index}." for index in range(8)]
+    monkeypatch.setattr("mechstat.analysis.study.caveats", lambda table: caveats)
+    page = mechstat.report(small_model(TASKS["variance"]), out=tmp_path / "page.html", n=16).read_text("utf-8")
+    assert " ".join(caveats) in text_of(page)
+
+
 def test_the_reference_hooked_transformer_gets_a_page_with_its_simplex(reference, tmp_path):
     source = str(reference / "hmm" / "mess3_fast.pt")
     path = report_command([source], "mess3", {}, str(tmp_path / "page.html"), 64, 0, "", "cpu", "a command")
