@@ -29,6 +29,7 @@ from mechstat.core.task import (
     sample_blocks,
     shape_checked,
 )
+from mechstat.nn.devices import check_full_precision
 from mechstat.nn.embeddings import Layout
 from mechstat.nn.subject import Subject
 from mechstat.results.chart import Chart
@@ -83,6 +84,7 @@ class Study:
         require(not torch.is_inference_mode_enabled(), "Intervals need gradients. Use no_grad, not inference_mode.")
         if isinstance(model, Subject):
             model.check_fits(task)
+            check_full_precision(model.cfg.device)
         else:
             plain = not isinstance(model, torch.nn.Module | str) and (callable(model) or hasattr(model, "predict"))
             require(plain, f"Expected a model from mechstat.load or mechstat.wrap, not {type(model).__name__}.")

@@ -1,8 +1,8 @@
-"""Choosing a device."""
+"""Choosing a device, and checking its arithmetic."""
 
 import torch
 
-from mechstat.core.errors import MechstatError
+from mechstat.core.errors import MechstatError, require
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:
@@ -15,3 +15,15 @@ def pick_device(name: str | torch.device | None) -> torch.device:
         reason = str(error).splitlines()[0].rstrip(".")
         raise MechstatError(f"The device {str(name)!r} can't be used: {reason}. Try 'cpu'.") from None
     return torch.device(name)
+
+
+def check_full_precision(device: str | torch.device) -> None:
+    """Try a product, since many settings can shorten one and they differ between versions of torch."""
+    # Large enough for a GPU's matrix units, and with more bits than TF32 or half precision keeps.
+    exact = torch.full((128, 128), 1 + 2**-20, dtype=torch.float32, device=device)
+    product = exact @ torch.eye(len(exact), dtype=torch.float32, device=device)
+    require(
+        torch.equal(product.float(), exact),
+        f"Matrix products on {device} are set to less than float32 precision, and their rounding would pass for an "
+        'effect. Leave torch.autocast, and turn TF32 off with torch.set_float32_matmul_precision("highest").',
+    )

@@ -63,6 +63,11 @@ def test_a_model_that_outputs_nan_is_not_quietly_averaged():
         mechstat.evaluate(model, TASK, n=256)
 
 
+def test_autocast_is_refused():
+    with torch.autocast("cpu"), pytest.raises(MechstatError, match="less than float32 precision"):
+        mechstat.patch(small_model(TASK), TASK, "flip_labels", n=4)
+
+
 def test_no_hook_stays_attached_after_an_exception():
     model, calls = small_model(TASK), []
 
