@@ -31,6 +31,14 @@ VARIANTS = {
     "InterleavedLoud": ({"model.label_binding": "interleaved", "init.position_std": 0.5}, "none"),
     "TaskB": ({}, "task_B_regular"),
 }
+#: Not in the paper: FrozenQK under the fast recipe, less one of its ingredients.
+WITHOUT = {
+    "Muon": {"training.optimizer": "adamw"},
+    "ExactTargets": {"training.targets": "sampled"},
+    "Curriculum": {"curriculum": {}},
+    "Init": {"init": {"copy_blocks": True}},
+}
+VARIANTS |= {f"FrozenQKWithout{name}": (VARIANTS["FrozenQK"][0] | less, "none") for name, less in WITHOUT.items()}
 UNABLATED = ("Regular", "TaskB")
 ROWS = TABLES / "paper1_runs.csv"
 
