@@ -3,50 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from analysis.calls import ANALYSES, REFUSED
 from small import TASKS, small_model
 
 import mechstat
 from mechstat.core.errors import Unavailable
 from mechstat.tasks._names import BUILT_IN
-
-
-def first(functions):
-    return next(iter(functions), "any")
-
-
-def patching(analysis, **options):
-    return lambda model, task, **common: analysis(model, task, first(task.counterfactuals()), **options, **common)
-
-
-#: The call, its coordinates, and a metric that must be finite somewhere.
-ANALYSES = {
-    "evaluate": (mechstat.evaluate, ["predictor"], "loss"),
-    "compare": (mechstat.compare, ["estimator"], "distance"),
-    "logit_lens": (mechstat.logit_lens, ["site"], "pearson"),
-    "tuned_lens": (mechstat.tuned_lens, ["site"], "pearson"),
-    "ov_alignment": (mechstat.ov_alignment, ["layer", "head"], "cosine"),
-    "qk_circuit": (mechstat.qk_circuit, ["layer", "head", "dest", "source"], "score"),
-    "head_scores": (mechstat.head_scores, ["layer", "head"], "previous_token"),
-    "patch": (patching(mechstat.patch), ["layer", "head"], "recovered"),
-    "path_patch": (patching(mechstat.path_patch), ["layer", "head"], "recovered"),
-    "attribution_patch": (patching(mechstat.attribution_patch), ["layer", "head"], "error"),
-    "ablate": (mechstat.ablate, ["layer", "head"], "loss_change"),
-    "shapley": (mechstat.shapley, ["layer", "head"], "shapley"),
-    "direct_attribution": (mechstat.direct_attribution, ["component"], "share"),
-    "probe": (lambda m, t, **common: mechstat.probe(m, t, first(t.statistics()), **common), ["site"], "r2"),
-    "interchange": (
-        lambda m, t, **common: mechstat.interchange(m, t, first(t.interchanges()), rank=2, steps=2, **common),
-        ["site", "subspace"],
-        "recovered",
-    ),
-    "occam": (mechstat.occam, ["hypothesis"], "weight"),
-}
-#: What a task doesn't offer must be refused, and nothing else may be.
-REFUSED = {
-    "ov_alignment": {"sequential"},
-    "interchange": set(TASKS) - {"mean-shift", "variance", "markov", "regression"},
-    "occam": set(TASKS) - {"markov", "regression"},
-}
 
 
 @pytest.fixture(autouse=True)
