@@ -7,7 +7,7 @@ drives the trainer itself.
 import pandas as pd
 import torch
 from common import keep
-from paper1_runs import VARIANTS, score
+from paper1_runs import OVERRIDES, score
 
 import mechstat
 from mechstat.training.reading import read_plan
@@ -33,7 +33,7 @@ def pair_up(model: mechstat.Model, n_pairs: int) -> None:
 
 
 def run(seed: int) -> dict[str, float]:
-    plan = read_plan("mean-shift-fast", VARIANTS["Interleaved"][0] | LONGER | {"training.seed": seed})
+    plan = read_plan("mean-shift-fast", OVERRIDES["Interleaved"] | LONGER | {"training.seed": seed})
     trainer = Trainer(plan, torch.device("cpu"))
     pair_up(trainer.model, plan.task.n_context)
     before = score(trainer.model, plan.task, 20_000)["accuracy"]

@@ -27,18 +27,27 @@ VARIANTS = {
     # The authors' model of this name has more positions, but saw 32 examples.
     "Context64": ({"task.n_context": 64}, "task_A_ablation_context_increase"),
     **{f"Noisy{p}": ({"corruption.label_noise": p}, f"task_A_ablation_noisy_labels_p{p}") for p in (0.1, 0.2, 0.4)},
-    # Not in the paper: the same architecture as Interleaved, with positions that start 25 times larger.
-    "InterleavedLoud": ({"model.label_binding": "interleaved", "init.position_std": 0.5}, "none"),
     "TaskB": ({}, "task_B_regular"),
 }
-#: Not in the paper: FrozenQK under the fast recipe, less one of its ingredients.
-WITHOUT = {
-    "Muon": {"training.optimizer": "adamw"},
-    "ExactTargets": {"training.targets": "sampled"},
-    "Curriculum": {"curriculum": {}},
-    "Init": {"init": {"copy_blocks": True}},
+#: Not in the paper: changes to the fast recipe that show what ends a plateau. Each is a variant and further values.
+FOLLOW_UPS = {
+    "FrozenQKWithoutMuon": ("FrozenQK", {"training.optimizer": "adamw"}),
+    "FrozenQKWithoutExactTargets": ("FrozenQK", {"training.targets": "sampled"}),
+    "FrozenQKWithoutCurriculum": ("FrozenQK", {"curriculum": {}}),
+    "FrozenQKWithoutInit": ("FrozenQK", {"init": {"copy_blocks": True}}),
+    "InterleavedLoud": ("Interleaved", {"init.position_std": 0.5}),
+    "Noisy0.4LargeBatch": (
+        "Noisy0.4",
+        {
+            "training.batch_size": 256,
+            "training.steps": 3000,
+            "training.cooldown": 0.4,
+            "curriculum.shift_std.steps": 1800,
+        },
+    ),
 }
-VARIANTS |= {f"FrozenQKWithout{name}": (VARIANTS["FrozenQK"][0] | less, "none") for name, less in WITHOUT.items()}
+OVERRIDES = {name: values for name, (values, _) in VARIANTS.items()}
+OVERRIDES |= {name: OVERRIDES[variant] | values for name, (variant, values) in FOLLOW_UPS.items()}
 UNABLATED = ("Regular", "TaskB")
 ROWS = TABLES / "paper1_runs.csv"
 
@@ -74,20 +83,19 @@ def score(model: mechstat.Model, task: mechstat.Task, n: int, shuffle: str | Non
 
 
 def trained(recipe: str, variant: str, seeds: list[int]) -> dict[int, mechstat.Model]:
-    overrides, folder = VARIANTS[variant]
     if recipe == "authors":
-        return {seed: model for seed, model in authors(folder).items() if seed in seeds}
+        return {seed: model for seed, model in authors(VARIANTS[variant][1]).items() if seed in seeds}
     name = ("variance" if variant == "TaskB" else "mean-shift") + ("-fast" if recipe == "fast" else "")
     if recipe == "paper" and variant in UNABLATED:
         return {seed: mechstat.load(name, seed=seed) for seed in seeds}
-    runs = mechstat.sweep(name, RUNS / "paper1" / recipe / variant, seeds=seeds, overrides=overrides)
+    runs = mechstat.sweep(name, RUNS / "paper1" / recipe / variant, seeds=seeds, overrides=OVERRIDES[variant])
     return {run.seed: mechstat.load(run.folder) for run in runs.itertuples()}
 
 
 def row(model: mechstat.Model, variant: str) -> dict[str, float]:
     task = model.task or (mechstat.tasks.Variance() if variant == "TaskB" else mechstat.tasks.MeanShift())
     n = 100_000 if model.meta.get("bundled") else 20_000
-    found = {"episodes": n} | score(model, task, n, VARIANTS[variant][0].get("corruption.shuffle"))
+    found = {"episodes": n} | score(model, task, n, OVERRIDES[variant].get("corruption.shuffle"))
     if variant == "Regular":
         shifted = score(model, task.replace(shift_std=9.0), 20_000)
         found |= {f"shift_9_{name}": shifted[name] for name in ("accuracy", "bayes_accuracy", "pearson")}
@@ -99,9 +107,11 @@ def row(model: mechstat.Model, variant: str) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", choices=["paper", "fast", "authors"])
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--variants", nargs="+", choices=OVERRIDES, default=list(VARIANTS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     arguments = parser.parse_args()
+    if arguments.recipe != "fast" and FOLLOW_UPS.keys() & arguments.variants:
+        parser.error(f"These apply to the fast recipe only: {', '.join(FOLLOW_UPS)}")
     for variant in arguments.variants:
         done = pd.read_csv(ROWS).query("recipe == @arguments.recipe and variant == @variant")["seed"].tolist()
         missing = [seed for seed in arguments.seeds if seed not in done]
