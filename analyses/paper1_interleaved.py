@@ -1,6 +1,6 @@
 """Can the first paper's Interleaved architecture do the task at all? Start it with each point paired to its label.
 
-The run is the fast recipe's, made longer, and every weight trains. No recipe can set single weights, so this script
+Only the start differs from InterleavedLonger, and every weight trains. No recipe can set single weights, so this script
 drives the trainer itself.
 """
 
@@ -15,7 +15,6 @@ from mechstat.training.trainer import Trainer, flushing_denormals
 
 PAIRING_HEADS = slice(2)
 POSITION_NORM, PAIR_SCORE = 2.0, 8.0
-LONGER = {"training.steps": 4000, "curriculum.shift_std.steps": 1500}
 
 
 @torch.no_grad()
@@ -33,7 +32,7 @@ def pair_up(model: mechstat.Model, n_pairs: int) -> None:
 
 
 def run(seed: int) -> dict[str, float]:
-    plan = read_plan("mean-shift-fast", OVERRIDES["Interleaved"] | LONGER | {"training.seed": seed})
+    plan = read_plan("mean-shift-fast", OVERRIDES["InterleavedLonger"] | {"training.seed": seed})
     trainer = Trainer(plan, torch.device("cpu"))
     pair_up(trainer.model, plan.task.n_context)
     before = score(trainer.model, plan.task, 20_000)["accuracy"]

@@ -36,6 +36,7 @@ FOLLOW_UPS = {
     "FrozenQKWithoutCurriculum": ("FrozenQK", {"curriculum": {}}),
     "FrozenQKWithoutInit": ("FrozenQK", {"init": {"copy_blocks": True}}),
     "InterleavedLoud": ("Interleaved", {"init.position_std": 0.5}),
+    "InterleavedLonger": ("Interleaved", {"training.steps": 4000, "curriculum.shift_std.steps": 1500}),
     "Noisy0.4LargeBatch": (
         "Noisy0.4",
         {
