@@ -61,3 +61,11 @@ def test_a_captured_activation_is_not_overwritten_later():
     model.add_hook("blocks.1.hook_resid_pre", lambda activation, hook: activation.zero_())
     assert torch.equal(model.capture(episodes, [site])[1][site], expected)
     assert torch.equal(model.run_with_cache(episodes)[1]["resid_post", 0], expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_gives_the_same_answers():
+    task = TASKS["markov"]
+    model, episodes = small_model(task, relative_positions=2), task.sample(8)
+    on_cpu = model.predict(episodes)
+    torch.testing.assert_close(model.to("cuda").predict(episodes), on_cpu, atol=1e-4, rtol=0)
