@@ -14,3 +14,9 @@ def reference():
     if not folder:
         pytest.skip("MECHSTAT_REFERENCE_DATA doesn't name the folder of reference data")
     return Path(folder)
+
+
+@pytest.fixture
+def quick_tuned_lens(monkeypatch):
+    monkeypatch.setattr("mechstat.analysis.translators._ITERATIONS", 3)
+    monkeypatch.setattr("mechstat.analysis.translators._ROWS", 256)

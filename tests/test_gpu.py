@@ -15,19 +15,16 @@ import mechstat
 from mechstat.training.reading import read_plan
 from mechstat.training.trainer import Trainer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("quick_tuned_lens"),
+]
 
 TASK_RECIPES = {
     "labelled": {},
     "tokens": {"task": {"name": "markov", "orders": [1, 2], "length": 7}, "model": {"relative_positions": 3}},
     "pairs": {"task": {"name": "regression", "dim": 2, "n_points": 4}},
 }
-
-
-@pytest.fixture(autouse=True)
-def quick_tuned_lens(monkeypatch):
-    monkeypatch.setattr("mechstat.analysis.translators._ITERATIONS", 3)
-    monkeypatch.setattr("mechstat.analysis.translators._ROWS", 256)
 
 
 def same(result, expected):

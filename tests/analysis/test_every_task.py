@@ -10,11 +10,7 @@ import mechstat
 from mechstat.core.errors import Unavailable
 from mechstat.tasks._names import BUILT_IN
 
-
-@pytest.fixture(autouse=True)
-def quick_tuned_lens(monkeypatch):
-    monkeypatch.setattr("mechstat.analysis.translators._ITERATIONS", 3)
-    monkeypatch.setattr("mechstat.analysis.translators._ROWS", 256)
+pytestmark = pytest.mark.usefixtures("quick_tuned_lens")
 
 
 def test_the_table_covers_every_task_and_analysis():
