@@ -1,0 +1,120 @@
+"""Both promises, held against what the first release gave: programs keep working, and its files keep opening."""
+
+import json
+import lzma
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from release import calls, surface
+
+import mechstat
+
+RELEASE = Path(__file__).parents[1] / "fixtures" / "release-1"
+#: These fits magnify rounding, so other kernels end a little elsewhere.
+ITERATIVE = {"tuned_lens": 3e-2, "interchange": 2e-2}
+
+
+def promised(part):
+    return json.loads((RELEASE / f"{part}.json").read_text())
+
+
+@cache
+def answers():
+    return json.loads(lzma.decompress((RELEASE / "results.json.xz").read_bytes()))
+
+
+def breaks(old, new):
+    """How a call written for the old parameters could fail, or mean something else, under the new ones."""
+    now = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new)}
+    for place, (name, kind, default) in enumerate(old):
+        if name not in now:
+            yield f"{name} is gone"
+            continue
+        new_place, new_kind, new_default = now.pop(name)
+        if kind != "KEYWORD_ONLY" and (new_kind != kind or (kind != "VAR_KEYWORD" and new_place != place)):
+            yield f"{name} has moved"
+        if default is not None and new_default != default:
+            yield f"{name} has another default"
+    for name, (_, kind, default) in now.items():
+        if default is None and not kind.startswith("VAR_"):
+            yield f"{name} is new, and must be given"
+
+
+@pytest.mark.parametrize(
+    ("later", "found"),
+    [
+        (lambda a, b=1, *, c=2: 0, []),
+        (lambda a=0, b=1, d=3, *, e=4, c=2: 0, []),
+        (lambda a, b=5, *, c=2: 0, ["b has another default"]),
+        (lambda a, b=1, *, c: 0, ["c has another default"]),
+        (lambda a, d=3, b=1, *, c=2: 0, ["b has moved"]),
+        (lambda a, *, b=1, c=2: 0, ["b has moved"]),
+        (lambda a, b=1, *, d: 0, ["c is gone", "d is new, and must be given"]),
+    ],
+)
+def test_a_signature_may_gain_optional_arguments_and_nothing_else(later, found):
+    assert list(breaks(surface.parameters(lambda a, b=1, *, c=2: 0), surface.parameters(later))) == found
+
+
+def test_every_signature_and_flag_is_kept():
+    current = surface.signatures() | surface.commands()
+    found = {name: list(breaks(old, current[name])) for name, old in promised("signatures").items()}
+    assert {name: problems for name, problems in found.items() if problems} == {}
+
+
+def known_part(new, old):
+    """The new settings without the keys that came later."""
+    return {key: known_part(new[key], value) for key, value in old.items()} if isinstance(old, dict) else new
+
+
+def test_bundled_recipes_and_the_defaults_of_any_recipe_are_kept():
+    assert known_part(surface.recipes(), promised("recipes")) == promised("recipes")
+
+
+def test_bundled_names_keep_their_weights_and_default_seeds():
+    assert known_part(surface.weights(), promised("weights")) == promised("weights")
+
+
+def check_same(result, stored, tmp_path):
+    path = tmp_path / "result.json"
+    path.write_text(json.dumps(stored))
+    old = mechstat.Result.load(path)
+    tolerance = ITERATIVE.get(old.meta["analysis"], 1e-4)
+    for name, table in {"": old.table, **old.data}.items():
+        new = (result.data[name] if name else result.table).reset_index(drop=True)
+        pd.testing.assert_frame_equal(new, table, atol=tolerance, rtol=tolerance, obj=f"table {name}")
+    assert list(result.views)[: len(old.views)] == list(old.views)
+    assert set(old.meta["notes"]) <= set(result.meta["notes"])
+    for key, value in old.meta.items():
+        if key not in ("mechstat", "model", "notes"):
+            assert result.meta[key] == (value if isinstance(value, str) else pytest.approx(value, abs=1e-4)), key
+
+
+@pytest.mark.parametrize("name", [*calls.MODELS, "defaults"])
+def test_every_analysis_gives_what_it_gave(name, tmp_path, subtests):
+    model = mechstat.load(RELEASE / "models" / ("tokens-pre" if name == "defaults" else name))
+    made = calls.with_defaults(model) if name == "defaults" else calls.calls(model, model.task)
+    for key, stored in answers()[name].items():
+        if stored is not None:
+            with subtests.test(key):
+                analysis, arguments, keywords = made[key]
+                result = getattr(mechstat, analysis)(model, model.task, *arguments, **{"n": 24} | keywords)
+                check_same(result, stored, tmp_path)
+
+
+@pytest.mark.parametrize("optimiser", ["adamw", "muon"])
+def test_a_half_finished_run_resumes_to_the_same_end(optimiser, tmp_path):
+    half = shutil.copytree(RELEASE / "runs" / f"{optimiser}-half", tmp_path / "run")
+    whole = mechstat.load(RELEASE / "runs" / f"{optimiser}-whole")
+    snapshot = next((half / "snapshots").iterdir()) / "weights.safetensors"
+    written = snapshot.stat().st_mtime_ns
+    resumed = mechstat.train(whole.meta["recipe"], half, device="cpu", progress=False)
+    assert snapshot.stat().st_mtime_ns == written  # it went on, and did not start again
+    episodes = whole.task.sample(16)
+    torch.testing.assert_close(resumed.predict(episodes), whole.predict(episodes), atol=1e-4, rtol=0)
+    histories = (model.history.drop(columns="seconds") for model in (resumed, whole))
+    pd.testing.assert_frame_equal(*histories, atol=1e-4)
