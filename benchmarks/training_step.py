@@ -4,7 +4,7 @@ import torch
 from stock import STEPS, stock_step
 from timing import seconds_per_call
 
-from mechstat.training.reading import read_plan
+from mechstat.training.plan import read_plan
 from mechstat.training.trainer import Trainer
 
 names = ("mean-shift", "mean-shift-fast", "variance-fast")

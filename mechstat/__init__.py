@@ -9,65 +9,67 @@ from mechstat.core.version import __version__ as __version__
 _HOMES = {
     "Binary": "core.outputs",
     "Categorical": "core.outputs",
-    "Component": "nn.components",
+    "Component": "subject.components",
     "Episodes": "core.episodes",
     "Labelled": "core.forms",
     "MechstatError": "core.errors",
     "Mixture": "core.task",
-    "Model": "nn.model",
+    "Model": "transformer.model",
     "Pairs": "core.forms",
     "Real": "core.outputs",
     "Result": "results.result",
     "Task": "core.task",
     "Tokens": "core.forms",
     "Vectors": "core.forms",
-    "ablate": "analysis.ablate",
+    "ablate": "analysis.causal.ablate",
     "across": "analysis.across",
-    "attribution_patch": "analysis.attribution_patch",
+    "attribution_patch": "analysis.causal.attribution_patch",
     "check_task": "analysis.check_task",
-    "compare": "analysis.compare",
-    "direct_attribution": "analysis.direct_attribution",
-    "evaluate": "analysis.evaluate",
-    "head_scores": "analysis.head_scores",
-    "interchange": "analysis.interchange",
+    "compare": "analysis.behaviour.compare",
+    "direct_attribution": "analysis.causal.direct_attribution",
+    "evaluate": "analysis.behaviour.evaluate",
+    "head_scores": "analysis.heads.head_scores",
+    "interchange": "analysis.causal.interchange",
     "load": "checkpoints.loading",
-    "logit_lens": "analysis.lens",
-    "occam": "analysis.occam",
-    "ov_alignment": "analysis.circuits",
-    "patch": "analysis.patch",
-    "path_patch": "analysis.path_patch",
-    "probe": "analysis.probe",
-    "qk_circuit": "analysis.circuits",
+    "logit_lens": "analysis.readout.lens",
+    "occam": "analysis.behaviour.occam",
+    "ov_alignment": "analysis.heads.weights",
+    "patch": "analysis.causal.patch",
+    "path_patch": "analysis.causal.path_patch",
+    "probe": "analysis.readout.probe",
+    "qk_circuit": "analysis.heads.weights",
     "report": "reporting.report",
     "save": "checkpoints.folder",
-    "shapley": "analysis.shapley",
-    "sweep": "training.sweep",
-    "to_transformer_lens": "nn.export",
+    "shapley": "analysis.causal.shapley",
+    "sweep": "training.sweeps.sweep",
+    "to_transformer_lens": "adapters.transformer_lens.export",
     "train": "training.train",
-    "tuned_lens": "analysis.lens",
-    "wrap": "nn.wrapped",
+    "tuned_lens": "analysis.readout.lens",
+    "wrap": "adapters.transformer_lens.wrap",
 }
 
 if TYPE_CHECKING:  # the same names, for editors and type checkers
     from mechstat import tasks as tasks
-    from mechstat.analysis.ablate import ablate as ablate
+    from mechstat.adapters.transformer_lens.export import to_transformer_lens as to_transformer_lens
+    from mechstat.adapters.transformer_lens.wrap import wrap as wrap
     from mechstat.analysis.across import across as across
-    from mechstat.analysis.attribution_patch import attribution_patch as attribution_patch
+    from mechstat.analysis.behaviour.compare import compare as compare
+    from mechstat.analysis.behaviour.evaluate import evaluate as evaluate
+    from mechstat.analysis.behaviour.occam import occam as occam
+    from mechstat.analysis.causal.ablate import ablate as ablate
+    from mechstat.analysis.causal.attribution_patch import attribution_patch as attribution_patch
+    from mechstat.analysis.causal.direct_attribution import direct_attribution as direct_attribution
+    from mechstat.analysis.causal.interchange import interchange as interchange
+    from mechstat.analysis.causal.patch import patch as patch
+    from mechstat.analysis.causal.path_patch import path_patch as path_patch
+    from mechstat.analysis.causal.shapley import shapley as shapley
     from mechstat.analysis.check_task import check_task as check_task
-    from mechstat.analysis.circuits import ov_alignment as ov_alignment
-    from mechstat.analysis.circuits import qk_circuit as qk_circuit
-    from mechstat.analysis.compare import compare as compare
-    from mechstat.analysis.direct_attribution import direct_attribution as direct_attribution
-    from mechstat.analysis.evaluate import evaluate as evaluate
-    from mechstat.analysis.head_scores import head_scores as head_scores
-    from mechstat.analysis.interchange import interchange as interchange
-    from mechstat.analysis.lens import logit_lens as logit_lens
-    from mechstat.analysis.lens import tuned_lens as tuned_lens
-    from mechstat.analysis.occam import occam as occam
-    from mechstat.analysis.patch import patch as patch
-    from mechstat.analysis.path_patch import path_patch as path_patch
-    from mechstat.analysis.probe import probe as probe
-    from mechstat.analysis.shapley import shapley as shapley
+    from mechstat.analysis.heads.head_scores import head_scores as head_scores
+    from mechstat.analysis.heads.weights import ov_alignment as ov_alignment
+    from mechstat.analysis.heads.weights import qk_circuit as qk_circuit
+    from mechstat.analysis.readout.lens import logit_lens as logit_lens
+    from mechstat.analysis.readout.lens import tuned_lens as tuned_lens
+    from mechstat.analysis.readout.probe import probe as probe
     from mechstat.checkpoints.folder import save as save
     from mechstat.checkpoints.loading import load as load
     from mechstat.core.episodes import Episodes as Episodes
@@ -81,14 +83,12 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from mechstat.core.outputs import Real as Real
     from mechstat.core.task import Mixture as Mixture
     from mechstat.core.task import Task as Task
-    from mechstat.nn.components import Component as Component
-    from mechstat.nn.export import to_transformer_lens as to_transformer_lens
-    from mechstat.nn.model import Model as Model
-    from mechstat.nn.wrapped import wrap as wrap
     from mechstat.reporting.report import report as report
     from mechstat.results.result import Result as Result
-    from mechstat.training.sweep import sweep as sweep
+    from mechstat.subject.components import Component as Component
+    from mechstat.training.sweeps.sweep import sweep as sweep
     from mechstat.training.train import train as train
+    from mechstat.transformer.model import Model as Model
 
 __all__ = sorted([*_HOMES, "tasks"])
 

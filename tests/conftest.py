@@ -18,5 +18,5 @@ def reference():
 
 @pytest.fixture
 def quick_tuned_lens(monkeypatch):
-    monkeypatch.setattr("mechstat.analysis.translators._ITERATIONS", 3)
-    monkeypatch.setattr("mechstat.analysis.translators._ROWS", 256)
+    monkeypatch.setattr("mechstat.analysis.readout.translators._ITERATIONS", 3)
+    monkeypatch.setattr("mechstat.analysis.readout.translators._ROWS", 256)

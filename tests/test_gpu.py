@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 import torch
 from analysis.calls import ANALYSES, REFUSED
-from lens.guests import bridge, hugging_face
-from lens.kit import MARKOV, close, tiny
+from interop.guests import bridge, hugging_face
+from interop.kit import MARKOV, close, tiny
 from small import TASKS, small_model
 from training import tiny_runs
 
 import mechstat
-from mechstat.training.reading import read_plan
+from mechstat.training.plan import read_plan
 from mechstat.training.trainer import Trainer
 
 pytestmark = [

@@ -5,7 +5,7 @@ from small import values
 
 import mechstat
 from mechstat.checkpoints import zoo
-from mechstat.training.reading import read_plan
+from mechstat.training.plan import read_plan
 
 TRAINED = [(name, seed) for name in zoo.recipe_names() for seed in zoo.seeds(name)]
 LAST_32 = slice(-32, None)

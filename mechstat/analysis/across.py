@@ -13,10 +13,10 @@ from mechstat.checkpoints.loading import load
 from mechstat.core.errors import require
 from mechstat.core.files import StrPath
 from mechstat.core.task import Task
-from mechstat.nn.subject import Subject
 from mechstat.results.chart import MEAN_OVER_SEEDS
-from mechstat.results.intervals import t_quantile
 from mechstat.results.result import MEASURE_COLUMNS, Result
+from mechstat.stats.intervals import t_quantile
+from mechstat.subject.subject import Subject
 
 Run = Subject | StrPath
 

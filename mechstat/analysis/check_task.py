@@ -8,12 +8,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.probe import per_query
-from mechstat.analysis.study import Study
+from mechstat.analysis.engine.study import Study
+from mechstat.analysis.readout.probe import per_query
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.outputs import Prediction
-from mechstat.core.streams import stream
+from mechstat.core.randomness import rng_for
 from mechstat.core.task import Predictor, Task, check_episodes, has, predictors, shape_checked
 
 # A sound task strays this many standard errors about once in three million tests.
@@ -66,7 +66,7 @@ def _seeding(study: Study, episodes: Episodes) -> Iterator[str]:
     elif all(map(_same, _tensors(first), _tensors(other))):
         yield "Different seeds gave the same episodes. In draw, use rng and no generator of your own."
     for name, change in study.task.counterfactuals().items():
-        pair = [change(study.task.sample(_FEW, study.seed), stream(study.seed, "check")) for _ in range(2)]
+        pair = [change(study.task.sample(_FEW, study.seed), rng_for(study.seed, "check")) for _ in range(2)]
         check_episodes(study.task, pair[0])
         if len(pair[0]) != _FEW:
             yield f"The counterfactual {name} must return one episode for each."

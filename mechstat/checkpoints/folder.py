@@ -17,8 +17,8 @@ from mechstat.core.files import StrPath, check_format, partial_path, read_bytes,
 from mechstat.core.forms import FORMS
 from mechstat.core.outputs import OUTPUTS
 from mechstat.core.version import __version__
-from mechstat.nn.config import Architecture
-from mechstat.nn.model import Model
+from mechstat.transformer.config import Architecture
+from mechstat.transformer.model import Model
 
 FORMAT = 1
 DESCRIPTION, WEIGHTS, SNAPSHOTS = "checkpoint.json", "weights.safetensors", "snapshots"

@@ -5,12 +5,12 @@ from typing import Any
 
 from mechstat.checkpoints import zoo
 from mechstat.checkpoints.folder import DESCRIPTION, WEIGHTS, read_checkpoint
-from mechstat.checkpoints.foreign import read_foreign
+from mechstat.checkpoints.importers.foreign import read_foreign
+from mechstat.core.devices import pick_device
 from mechstat.core.errors import MechstatError, choose, require
 from mechstat.core.files import StrPath
 from mechstat.core.task import Task
-from mechstat.nn.devices import pick_device
-from mechstat.nn.model import Model
+from mechstat.transformer.model import Model
 
 
 def load(

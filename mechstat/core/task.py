@@ -15,7 +15,7 @@ from mechstat.core.episodes import Episodes, as_numbers, concatenate
 from mechstat.core.errors import MechstatError, Unavailable, require, unknown, whole_number
 from mechstat.core.forms import Form
 from mechstat.core.outputs import Output, Prediction
-from mechstat.core.streams import stream
+from mechstat.core.randomness import rng_for
 
 Predictor = Callable[[Episodes], Prediction]
 Statistic = Callable[[Episodes], Tensor]
@@ -188,7 +188,7 @@ def sample_blocks(task: Task, n: int, seed: int, purpose: str = "sample", /, **f
         if not any(p.name == name or p.kind is p.VAR_KEYWORD for p in pinnable):
             raise unknown(f"latent to pin in {type(task).__name__}", name, [p.name for p in pinnable])
     for index, start in enumerate(range(0, n, BLOCK_SIZE)):
-        yield draw_checked(task, min(BLOCK_SIZE, n - start), stream(seed, purpose, index), **fixed)
+        yield draw_checked(task, min(BLOCK_SIZE, n - start), rng_for(seed, purpose, index), **fixed)
 
 
 def draw_checked(task: Task, n: int, rng: np.random.Generator, **fixed: Any) -> Episodes:

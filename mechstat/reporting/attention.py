@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from mechstat.analysis.heads.targets import position_labels
 from mechstat.core.errors import Unavailable
 from mechstat.core.task import Task
-from mechstat.nn.attention_targets import position_labels
-from mechstat.nn.sites import Site
-from mechstat.nn.subject import Subject
+from mechstat.subject.sites import Site
+from mechstat.subject.subject import Subject
 
 _MOST_EPISODES = 4
 

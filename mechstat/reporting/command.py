@@ -7,9 +7,9 @@ from typing import Any
 
 from mechstat.checkpoints.loading import load
 from mechstat.checkpoints.stored_tasks import named_task
-from mechstat.nn.devices import pick_device
-from mechstat.nn.model import Model
+from mechstat.core.devices import pick_device
 from mechstat.reporting.report import shared_task, write_report
+from mechstat.transformer.model import Model
 
 
 def report_command(

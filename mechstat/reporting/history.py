@@ -1,11 +1,11 @@
 """A run's history as a Result, so that the page shows it like any other."""
 
-from mechstat.analysis.records import describe, tidy
+from mechstat.analysis.engine.records import describe, tidy
 from mechstat.core.errors import Unavailable
 from mechstat.core.task import Task
-from mechstat.nn.subject import Subject
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
+from mechstat.subject.subject import Subject
 
 
 def history(model: Subject, task: Task) -> Result:

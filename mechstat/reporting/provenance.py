@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mechstat.core.task import Task
 from mechstat.core.version import __version__
-from mechstat.nn.model import Model
-from mechstat.nn.subject import Subject
+from mechstat.subject.subject import Subject
+from mechstat.transformer.model import Model
 
 _TARGETS = {
     "sampled": "sampled targets",

@@ -8,13 +8,13 @@ from mechstat.core.errors import require, whole_number
 from mechstat.core.files import StrPath, check_writable, write_atomically
 from mechstat.core.progress import progress_bar
 from mechstat.core.task import Task, check_declared
-from mechstat.nn.subject import Subject
 from mechstat.reporting.answers import answers
 from mechstat.reporting.attention import attention_data
 from mechstat.reporting.overview import overview
 from mechstat.reporting.page import Chapter, render
 from mechstat.reporting.provenance import facts, rebuilding_call
 from mechstat.reporting.sections import investigate
+from mechstat.subject.subject import Subject
 
 Models = Subject | Sequence[Subject] | Mapping[str, Subject]
 

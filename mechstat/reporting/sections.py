@@ -5,21 +5,21 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from mechstat.analysis.ablate import ablate
-from mechstat.analysis.circuits import ov_alignment
-from mechstat.analysis.compare import compare
-from mechstat.analysis.direct_attribution import direct_attribution
-from mechstat.analysis.evaluate import evaluate
-from mechstat.analysis.head_scores import head_scores
-from mechstat.analysis.lens import logit_lens
-from mechstat.analysis.occam import occam
-from mechstat.analysis.patch import patch
-from mechstat.analysis.probe import probe
+from mechstat.analysis.behaviour.compare import compare
+from mechstat.analysis.behaviour.evaluate import evaluate
+from mechstat.analysis.behaviour.occam import occam
+from mechstat.analysis.causal.ablate import ablate
+from mechstat.analysis.causal.direct_attribution import direct_attribution
+from mechstat.analysis.causal.patch import patch
+from mechstat.analysis.heads.head_scores import head_scores
+from mechstat.analysis.heads.weights import ov_alignment
+from mechstat.analysis.readout.lens import logit_lens
+from mechstat.analysis.readout.probe import probe
 from mechstat.core.errors import Unavailable
 from mechstat.core.task import Task
-from mechstat.nn.subject import Subject
 from mechstat.reporting.history import history
 from mechstat.results.result import Result
+from mechstat.subject.subject import Subject
 
 # Long sequences get fewer episodes, so that a report takes about as long on any task.
 _MOST_EPISODES, _POSITIONS_IN_ALL, _FEWEST_EPISODES = 2048, 68_000, 16

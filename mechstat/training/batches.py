@@ -9,9 +9,9 @@ from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require, unknown
 from mechstat.core.forms import Labelled
 from mechstat.core.outputs import Prediction
-from mechstat.core.streams import stream
+from mechstat.core.randomness import rng_for
 from mechstat.core.task import Task, draw_checked, has, predictors
-from mechstat.training.reading import Plan
+from mechstat.training.plan import Plan
 from mechstat.training.recipe import Corruption
 
 _STAGES_CHECKED = 32
@@ -38,7 +38,7 @@ def check_batches(plan: Plan) -> None:
         if name not in numeric:
             raise unknown("numeric task parameter for a curriculum", name, numeric)
     # A sampler or a Bayes predictor of the wrong shape fails here, not at the first evaluation.
-    _draw(task, 2, stream(0, "check"), recipe.corruption, has(task, "bayes"))
+    _draw(task, 2, rng_for(0, "check"), recipe.corruption, has(task, "bayes"))
 
 
 def curriculum_stages(plan: Plan) -> list[Task]:
@@ -61,14 +61,14 @@ def task_at(plan: Plan, step: int) -> Task:
 
 def training_batch(plan: Plan, step: int) -> Batch:
     training = plan.recipe.training
-    rng = stream(training.seed, "train", step)
+    rng = rng_for(training.seed, "train", step)
     return _draw(task_at(plan, step), training.batch_size, rng, plan.recipe.corruption, training.targets == "exact")
 
 
 def validation_batch(plan: Plan, task: Task) -> Batch:
     """The same episodes for every seed, so that their histories compare."""
     corruption = Corruption(shuffle=plan.recipe.corruption.shuffle)
-    return _draw(task, plan.recipe.training.eval_episodes, stream(0, "validate"), corruption, has(task, "bayes"))
+    return _draw(task, plan.recipe.training.eval_episodes, rng_for(0, "validate"), corruption, has(task, "bayes"))
 
 
 def _draw(task: Task, n: int, rng: np.random.Generator, corruption: Corruption, with_bayes: bool) -> Batch:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from mechstat.core.settings import Settings
-from mechstat.nn.config import Architecture, Initialisation
+from mechstat.transformer.config import Architecture, Initialisation
 
 FORMAT = 1
 

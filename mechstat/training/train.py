@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from mechstat.checkpoints.folder import read_checkpoint, save, snapshot_path, snapshots, write_checkpoint
+from mechstat.core.devices import pick_device
 from mechstat.core.errors import MechstatError
 from mechstat.core.files import StrPath
 from mechstat.core.progress import progress_bar
 from mechstat.core.task import Task
-from mechstat.nn.devices import pick_device
-from mechstat.nn.model import Model
-from mechstat.training.reading import Plan, RecipeSource, read_plan
+from mechstat.training.plan import Plan, RecipeSource, read_plan
 from mechstat.training.run_folder import RunFolder
 from mechstat.training.trainer import Diverged, Row, Trainer, flushing_denormals
+from mechstat.transformer.model import Model
 
 
 def train(

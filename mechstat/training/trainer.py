@@ -11,11 +11,11 @@ from torch import Tensor
 
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.task import Task
-from mechstat.nn.initialise import initialise
-from mechstat.nn.model import Model
 from mechstat.training.batches import Batch, check_batches, curriculum_stages, training_batch, validation_batch
-from mechstat.training.optimisers import Optimisers
-from mechstat.training.reading import Plan
+from mechstat.training.optim.optimisers import Optimisers
+from mechstat.training.plan import Plan
+from mechstat.transformer.initialise import initialise
+from mechstat.transformer.model import Model
 
 Row = dict[str, float]
 

@@ -197,7 +197,7 @@ def test_results_do_not_depend_on_the_chunk_size(monkeypatch):
 def test_an_analysis_never_holds_more_than_a_chunk(monkeypatch):
     task, sizes = TASKS["mean-shift"], []
     model = small_model(task)
-    monkeypatch.setattr("mechstat.nn.subject._CHUNK_ELEMENTS", {"cpu": 7 * 16 * 50})
+    monkeypatch.setattr("mechstat.subject.subject._CHUNK_ELEMENTS", {"cpu": 7 * 16 * 50})
     model.add_hook("blocks.0.hook_resid_pre", lambda activation, hook: sizes.append(len(activation)))
     mechstat.logit_lens(model, task, n=600)
     assert (max(sizes), sum(sizes)) == (50, 600)

@@ -8,7 +8,7 @@ import typer
 import mechstat
 from mechstat import cli
 from mechstat.checkpoints import zoo
-from mechstat.training.reading import read_plan
+from mechstat.training.plan import read_plan
 
 METHODS = {
     "Task": "sample replace draw oracle bayes mixture estimators statistics counterfactuals interchanges",

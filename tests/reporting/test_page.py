@@ -53,7 +53,7 @@ def test_other_tasks_get_a_page(name, tmp_path):
 
 def test_no_caveat_is_left_off_the_page(tmp_path, monkeypatch):
     caveats = [f"Caveat number {index}." for index in range(8)]
-    monkeypatch.setattr("mechstat.analysis.study.caveats", lambda table: caveats)
+    monkeypatch.setattr("mechstat.analysis.engine.study.caveats", lambda table: caveats)
     page = mechstat.report(small_model(TASKS["variance"]), out=tmp_path / "page.html", n=16).read_text("utf-8")
     assert " ".join(caveats) in text_of(page)
 

@@ -11,7 +11,7 @@ from training.tiny_runs import same_weights, tiny, train, trainer_for
 import mechstat
 from mechstat import MechstatError
 from mechstat.training.batches import task_at, training_batch, validation_batch
-from mechstat.training.reading import read_plan
+from mechstat.training.plan import read_plan
 
 
 def test_no_two_batches_share_a_number():

@@ -3,9 +3,9 @@ import torch
 from training.tiny_runs import tiny, train, trainer_for
 
 from mechstat import MechstatError
-from mechstat.training.muon import orthogonalise
+from mechstat.training.optim.muon import orthogonalise
+from mechstat.training.optim.schedule import schedule
 from mechstat.training.recipe import Training
-from mechstat.training.schedule import schedule
 
 QK = ["W_Q", "W_K", "b_Q", "b_K"]
 ATTENTION = [*QK, "W_V", "b_V", "W_O", "b_O"]

@@ -10,9 +10,9 @@ import pytest
 from training.tiny_runs import COIN, tiny, train
 
 from mechstat import MechstatError
-from mechstat.nn.config import Architecture, Initialisation
-from mechstat.training.reading import read_plan
+from mechstat.training.plan import read_plan
 from mechstat.training.recipe import Corruption, Ramp, Training
+from mechstat.transformer.config import Architecture, Initialisation
 
 TEXT = """# Café
 [task]

@@ -12,7 +12,7 @@ from mechstat import MechstatError
 from mechstat.checkpoints.folder import snapshots
 from mechstat.tasks._names import BUILT_IN
 from mechstat.training.batches import validation_batch
-from mechstat.training.reading import read_plan
+from mechstat.training.plan import read_plan
 
 #: For each task, small parameters and one of them to ramp.
 SMALL = {

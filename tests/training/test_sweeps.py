@@ -8,8 +8,8 @@ from training.tiny_runs import contents, run_sweeps_inline, same_weights, tiny, 
 
 import mechstat
 from mechstat import MechstatError
-from mechstat.training import worker
-from mechstat.training.reading import read_plan
+from mechstat.training.plan import read_plan
+from mechstat.training.sweeps import worker
 
 
 @pytest.fixture(autouse=True)

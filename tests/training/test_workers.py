@@ -18,8 +18,8 @@ from training.tiny_runs import coin_recipe, same_weights, tiny, train
 import mechstat
 from mechstat import MechstatError
 from mechstat.checkpoints.folder import snapshots
-from mechstat.training import pool
-from mechstat.training.remote import train_remotely
+from mechstat.training.sweeps import pool
+from mechstat.training.sweeps.remote import train_remotely
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 
@@ -144,7 +144,7 @@ def test_dask_loses_a_worker_and_still_ends_like_the_local_pool(tmp_path, cluste
 
 def test_a_scheduler_that_does_not_answer_is_named(tmp_path, monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr("mechstat.training.cluster._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("mechstat.training.sweeps.cluster._CONNECT_SECONDS", 0.2)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"

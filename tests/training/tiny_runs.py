@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mechstat
-from mechstat.training.reading import read_plan
+from mechstat.training.plan import read_plan
 from mechstat.training.train import run_plan
 from mechstat.training.trainer import Trainer
 
@@ -154,5 +154,5 @@ def run_sweeps_inline(monkeypatch):
             else:
                 yield folder, ""
 
-    monkeypatch.setattr("mechstat.training.sweep.run_in_pool", run)
+    monkeypatch.setattr("mechstat.training.sweeps.sweep.run_in_pool", run)
     return started

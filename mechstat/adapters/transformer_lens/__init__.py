@@ -1,0 +1,1 @@
+"""Stock TransformerLens models, in both directions."""

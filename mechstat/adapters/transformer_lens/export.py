@@ -1,0 +1,89 @@
+"""mechstat.to_transformer_lens: a token model of ours as a stock TransformerLens model."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mechstat.adapters.transformer_lens.temporary import without_hooks
+from mechstat.core.errors import Unavailable, require
+from mechstat.core.forms import Tokens
+from mechstat.core.randomness import rng_for
+from mechstat.transformer.hooked_config import HAS_HOOKED_TRANSFORMER
+from mechstat.transformer.model import Model
+
+_SHARED_FIELDS = (
+    *("n_layers", "d_model", "n_heads", "d_head", "n_ctx", "d_vocab", "d_vocab_out"),
+    *("act_fn", "normalization_type", "eps", "attention_dir", "attn_only"),
+)
+
+
+def to_transformer_lens(model: Model) -> Any:
+    """A copy of the model: a HookedTransformer under TransformerLens 3, a native TransformerBridge under 4.
+
+    The copy is in evaluation mode, has none of the model's hooks, and is checked to give the same logits.
+    """
+    require(isinstance(model, Model), f"Expected a mechstat.Model, not {type(model).__name__}.")
+    _check_expressible(model)
+    fields = {name: getattr(model.cfg, name) for name in _SHARED_FIELDS} | {
+        "d_mlp": model.cfg.d_mlp or None,
+        "model_name": model.meta.get("name", "custom"),
+        "dtype": model.W_U.dtype,
+        "device": "cpu",
+        "init_weights": False,
+    }
+    # A model without positions is one whose position vectors are zero.
+    weights = {"pos_embed.W_pos": model.W_U.new_zeros(model.cfg.n_ctx, model.cfg.d_model)} | model.state_dict()
+    build = _hooked_transformer if HAS_HOOKED_TRANSFORMER else _native_bridge
+    with torch.random.fork_rng(devices=[]):  # torch's layers draw their initial weights from the global stream
+        exported = build(fields, {name: weight.cpu().clone() for name, weight in weights.items()})
+    if model.W_U.device.type != "cpu":
+        exported.to(model.W_U.device)
+    _check_same_logits(model, exported.eval())
+    return exported
+
+
+def _check_expressible(model: Model) -> None:
+    architecture, form = model.architecture, model.embed.form
+    obstacles = {
+        f"continuous inputs ({form})": not isinstance(form, Tokens),
+        "norm_placement='post'": architecture.post_norm,
+        f"relative_positions={architecture.relative_positions}": architecture.relative_positions,
+    }
+    if found := [name for name, present in obstacles.items() if present]:
+        raise Unavailable(
+            f"A stock TransformerLens model can't express {' or '.join(found)}. "
+            "Its hooks, cache and patching tools work on this model as it is."
+        )
+
+
+def _hooked_transformer(fields: dict[str, Any], weights: dict[str, Tensor]) -> Any:
+    lens = import_module("transformer_lens")
+    exported = lens.HookedTransformer(lens.HookedTransformerConfig(**fields))
+    exported.load_state_dict(dict(exported.named_buffers()) | weights)
+    return exported
+
+
+def _native_bridge(fields: dict[str, Any], weights: dict[str, Tensor]) -> Any:
+    from transformer_lens.config import TransformerBridgeConfig
+    from transformer_lens.model_bridge import TransformerBridge
+    from transformer_lens.utilities.tl_checkpoint_conversion import convert_tl_checkpoint
+
+    exported = TransformerBridge.boot_native(TransformerBridgeConfig(**fields), dtype=fields["dtype"])
+    exported.load_state_dict(convert_tl_checkpoint(weights, exported.cfg), strict=True)
+    return exported
+
+
+@torch.no_grad()
+def _check_same_logits(model: Model, exported: Any) -> None:
+    draws = rng_for(0, "export").integers(model.cfg.d_vocab, size=(2, model.cfg.n_ctx))
+    tokens = torch.from_numpy(draws).to(model.W_U.device)
+    with without_hooks(model):
+        expected = model(tokens)
+    error = (exported(tokens) - expected).abs().max()
+    require(
+        error <= 1e-4 * expected.abs().max().clamp(min=1),
+        f"The exported model's logits are off by {error:.2g}: this version of TransformerLens computes "
+        "something else from the same weights. Use the mechstat model itself.",
+    )

@@ -1,0 +1,146 @@
+"""Which known algorithm does the model's output resemble?"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.records import tidy
+from mechstat.analysis.engine.scatter import Scatter
+from mechstat.analysis.engine.study import Study
+from mechstat.analysis.engine.tally import Tally
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import Unavailable, choose, require
+from mechstat.core.task import Predictor, Task, predictors, shape_checked
+from mechstat.results.chart import Chart
+from mechstat.results.result import Result
+from mechstat.results.text import label
+from mechstat.stats import intervals
+from mechstat.subject.subject import Subject
+
+
+def compare(
+    model: Subject | Predictor,
+    task: Task,
+    estimators: str | Sequence[str] | Mapping[str, Predictor] | None = None,
+    *,
+    n: int | None = None,
+    seed: int = 0,
+    episodes: Episodes | None = None,
+    queries: Queries = None,
+    by: By = None,
+) -> Result:
+    """The `distance` from each estimator to the model, and their `pearson` and `spearman` correlations.
+
+    The distance is KL(estimator, model) in nats, or the squared error. `gap` is its excess over the nearest
+    estimator's, with a paired interval, and `data["ranking"]` says which gaps are real.
+
+    Args:
+        estimators: Names from the task (by default the oracle, Bayes and all its estimators), or a dict of
+            your own functions from episodes to predictions.
+    """
+    study = Study("compare", model, task, n, seed, episodes, queries, by, default_n=4096)
+    rivals, tally, scatter = _rivals(task, estimators), Tally(study), Scatter(study)
+    distances = {name: torch.empty(study.n, len(study.queries)) for name in rivals}
+    for chunk in study.chunks():
+        prediction = study.predict(chunk.episodes)
+        for name, predict in rivals.items():
+            at, rival = {"estimator": name}, study.select(predict(chunk.episodes))
+            distances[name][chunk.rows] = distance = task.output.distance(rival, prediction)
+            tally.mean(chunk, at, "distance", distance)
+            tally.correlations(chunk, at, rival, prediction)
+            tally.count(chunk, at, "left_out", distance.isnan())
+            scatter.add(name, chunk, *task.output.paired(rival, prediction))
+
+    ranking = _ranking(study, distances)
+    table = pd.concat([tally.table(), ranking.drop(columns=["rank", "verdict"])], ignore_index=True)
+    points = scatter.tables()
+    return study.result(table, _views(task, points), {"ranking": ranking, **points})
+
+
+def _rivals(task: Task, wanted: str | Sequence[str] | Mapping[str, Predictor] | None) -> dict[str, Predictor]:
+    require(not callable(wanted), "Name your own estimator in a dict, as in {'mine': function}.")
+    if isinstance(wanted, Mapping):
+        rivals = {name: shape_checked(task, name, function) for name, function in wanted.items()}
+    else:
+        rivals = predictors(task)
+        if wanted is not None:
+            names = [choose("estimator", name, rivals) for name in ([wanted] if isinstance(wanted, str) else wanted)]
+            rivals = {name: rivals[name] for name in names}
+    if not rivals:
+        raise Unavailable(
+            f"There is nothing to compare with. Give {type(task).__name__} an oracle, bayes or estimators."
+        )
+    return rivals
+
+
+def _ranking(study: Study, distances: Mapping[str, Tensor]) -> pd.DataFrame:
+    rows = []
+    for group in study.groups():
+        for query, chosen in study.query_groups():
+            ranked = _ranked({name: d[group.episodes, chosen].double() for name, d in distances.items()})
+            rows += [{"estimator": row["estimator"], **group.coordinates, **query, **row} for row in ranked]
+            answering = [row for row in ranked if row["verdict"] != "no answer"]
+            if len(answering) > 1 and not study.by_query:
+                study.notes.append(_verdict(answering, label(group.coordinates)))
+    return tidy(rows)
+
+
+def _ranked(distances: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    """Two estimators are compared on the queries that both answer, so skipping hard ones gains nothing."""
+    nearest = min(distances, key=lambda name: int(distances[name].isnan().sum()))
+    for name, distance in distances.items():
+        if (distance - distances[nearest]).nansum() < 0:
+            nearest = name
+    gaps = torch.stack([distance - distances[nearest] for distance in distances.values()], 1)
+    estimates = intervals.ratio(torch.stack([gaps.nansum(-1), (~gaps.isnan()).sum(-1)], -1))
+    rows = []
+    for name, (value, low, high) in zip(distances, estimates.tolist(), strict=True):
+        verdict = "further" if low > 0 or value == float("inf") else "indistinguishable"
+        verdict = "nearest" if name == nearest else "no answer" if pd.isna(value) else verdict
+        rows.append({"estimator": name, "verdict": verdict, "metric": "gap", "value": value, "low": low, "high": high})
+    rows.sort(key=lambda row: (row["verdict"] != "nearest", row["verdict"] == "no answer", row["value"]))
+    return [{"rank": rank, **row} for rank, row in enumerate(rows, 1)]
+
+
+def _verdict(ranked: Sequence[Mapping[str, Any]], group: str) -> str:
+    tied = [row["estimator"] for row in ranked if row["verdict"] == "indistinguishable"]
+    rest = f"indistinguishable from {', '.join(tied)}" if tied else f"clearly ahead of {ranked[1]['estimator']}"
+    return f"{f'For {group}, the' if group else 'The'} nearest estimator is {ranked[0]['estimator']}, {rest}."
+
+
+def _views(task: Task, points: Mapping[str, pd.DataFrame]) -> dict[str, Chart]:
+    quantity = task.output.quantity
+    views = {
+        "distance": Chart(
+            kind="dots",
+            title="Distance from each estimator",
+            caption="Smaller means that the model's predictions are more like this estimator's.",
+            metrics=("distance",),
+            value_title=f"distance ({task.output.unit})",
+            axes=("estimator",),
+            log=True,
+        ),
+        "correlation": Chart(
+            kind="dots",
+            title="Correlation with each estimator",
+            caption="Spearman near 1 with a lower Pearson means the same ordering on a different scale.",
+            metrics=("pearson", "spearman"),
+            value_title="correlation",
+            axes=("estimator",),
+        ),
+    }
+    for source in points:
+        name = source.removeprefix("scatter_")
+        views[source] = Chart(
+            kind="scatter",
+            title=f"The model against {name}",
+            caption="A dot per output, with their least-squares line. A tight cloud means the same statistic.",
+            source=source,
+            axes=("x", "y"),
+            axis_titles=(f"{name} ({quantity})", f"model ({quantity})"),
+        )
+    return views

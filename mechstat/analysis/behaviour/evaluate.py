@@ -1,0 +1,75 @@
+"""How well does the model do, beside the best that is possible?"""
+
+import math
+
+import pandas as pd
+
+from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.study import Study
+from mechstat.analysis.engine.tally import Tally
+from mechstat.core.episodes import Episodes
+from mechstat.core.task import Predictor, Task, predictors
+from mechstat.results.chart import Chart
+from mechstat.results.result import Result
+from mechstat.subject.subject import Subject
+
+_OUTLIER = 4
+
+
+def evaluate(
+    model: Subject | Predictor,
+    task: Task,
+    *,
+    n: int | None = None,
+    seed: int = 0,
+    episodes: Episodes | None = None,
+    queries: Queries = None,
+    by: By = None,
+) -> Result:
+    """The `loss` and `accuracy` of the model, the oracle, Bayes and each estimator, on the same episodes.
+
+    Where the task has a Bayes predictor, each of the others also gets `loss_over_bayes` and
+    `accuracy_over_bayes`, with paired intervals that are far narrower than the two separate ones.
+    """
+    study = Study("evaluate", model, task, n, seed, episodes, queries, by, default_n=4096)
+    rivals, tally = predictors(task), Tally(study)
+    for chunk in study.chunks():
+        targets = study.select(chunk.episodes.targets)
+        predictions = {"model": study.predict(chunk.episodes)}
+        predictions |= {name: study.select(predict(chunk.episodes)) for name, predict in rivals.items()}
+        scores = {name: task.output.metrics(prediction, targets) for name, prediction in predictions.items()}
+        for name, metrics in scores.items():
+            at = {"predictor": name}
+            for metric, values in metrics.items():
+                tally.mean(chunk, at, metric, values)
+            if "bayes" in scores and name != "bayes":
+                for metric, values in metrics.items():
+                    tally.mean(chunk, at, f"{metric}_over_bayes", values - scores["bayes"][metric])
+            tally.count(chunk, at, "left_out", predictions[name].isnan().any(-1))
+
+    titles = {"loss": f"loss ({task.output.unit})", "accuracy": "accuracy", "cost": "cost per decision"}
+    views = {
+        metric: Chart(
+            kind="dots",
+            title=f"{metric.capitalize()} by predictor",
+            caption="Bayes is the best that the inputs allow. The oracle also knows the hidden parameters.",
+            metrics=(metric,),
+            value_title=titles[metric],
+            axes=("predictor",),
+        )
+        for metric in scores["model"]
+    }
+    table = tally.table()
+    return study.result(table, views | {"loss": _without_outliers(views["loss"], table)})
+
+
+def _without_outliers(chart: Chart, table: pd.DataFrame) -> Chart:
+    """One wild estimator would squeeze every other dot against the axis."""
+    losses = table[table["metric"] == "loss"]
+    limit = _OUTLIER * losses.loc[losses["predictor"] == "model", "value"].max()
+    beyond = (losses["value"] > limit) & (losses["value"] < math.inf)
+    if not beyond.any():
+        return chart
+    top = 1.2 * losses.loc[losses["value"] <= limit, "value"].max()
+    caption = f"{chart.caption} Off the scale: {', '.join(losses.loc[beyond, 'predictor'].unique())}."
+    return chart.model_copy(update={"window": (-0.03 * float(top), float(top)), "caption": caption})

@@ -1,0 +1,57 @@
+"""The prior under which an exact mixture comes nearest to some observed predictions."""
+
+import math
+
+import numpy as np
+import torch
+from einops import einsum
+from jaxtyping import Float
+from scipy.optimize import minimize
+from torch import Tensor
+
+from mechstat.stats.intervals import t_quantile
+
+# The fit stops at these log odds, beyond which a prior is 0 or 1 for every purpose.
+_MAX_LOG_ODDS = 12.0
+
+
+@torch.enable_grad()
+def implied_prior(
+    observed: Float[Tensor, "episode query out"],
+    candidates: Float[Tensor, "episode query hypothesis out"],
+    log_evidence: Float[Tensor, "episode query hypothesis"],
+) -> Float[Tensor, "hypothesis 3"]:
+    """The least-squares prior and its 95% interval, from a sandwich variance clustered by episode."""
+    n, _, n_hypotheses = log_evidence.shape
+    undetermined = torch.full((n_hypotheses, 3), math.nan, dtype=torch.float64)
+
+    def log_prior(odds: Tensor) -> Tensor:
+        return torch.nn.functional.pad(odds, (0, 1)).log_softmax(-1)
+
+    def predicted(odds: Float[Tensor, "*episode odds"]) -> Float[Tensor, "episode query out"]:
+        posterior = (log_prior(odds).unsqueeze(-2) + log_evidence).softmax(-1)
+        return einsum(posterior, candidates, "e q hypothesis, e q hypothesis out -> e q out")
+
+    even = torch.zeros(n_hypotheses - 1, dtype=torch.float64)
+    sensitivity = (predicted(even + 1) - predicted(even)).square().sum()
+    if sensitivity < 1e-9 * n:
+        return undetermined
+
+    def loss(odds: Tensor) -> Tensor:
+        return (predicted(odds) - observed).square().sum() / sensitivity
+
+    def with_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
+        value = loss(odds := torch.tensor(values, requires_grad=True))
+        return value.item(), torch.autograd.grad(value, odds)[0].numpy()
+
+    bounds = [(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)] * len(even)
+    best = torch.from_numpy(minimize(with_gradient, even.numpy(), jac=True, bounds=bounds, tol=1e-10).x)
+    logits = lambda odds: log_prior(odds).exp().logit()  # noqa: E731
+    hessian = torch.autograd.functional.hessian(loss, best)
+    reach = torch.full((n_hypotheses,), math.nan, dtype=torch.float64)
+    if best.abs().max() < _MAX_LOG_ODDS and torch.linalg.eigvalsh(hessian)[0] > 0 and n > 1:
+        each = best.repeat(n, 1).requires_grad_()
+        (scores,) = torch.autograd.grad(loss(each), each)
+        influence = torch.autograd.functional.jacobian(logits, best) @ torch.linalg.solve(hessian, scores.T)
+        reach = t_quantile(n) * (influence.square().sum(1) * n / (n - 1)).sqrt()
+    return torch.stack([logits(best), logits(best) - reach, logits(best) + reach], 1).sigmoid()

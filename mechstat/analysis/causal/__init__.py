@@ -1,0 +1,1 @@
+"""Analyses that change activations and watch the output."""

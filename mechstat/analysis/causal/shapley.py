@@ -1,0 +1,96 @@
+"""Ablating every subset of a layer's heads: each head's fair share, and whether their effects add."""
+
+from itertools import product
+from math import comb
+
+import torch
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from mechstat.analysis.causal.ablate import METHODS, Method, with_replacements
+from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.study import Study
+from mechstat.analysis.engine.tally import Tally
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import choose, require
+from mechstat.core.task import Task
+from mechstat.results.chart import Chart
+from mechstat.results.result import Result
+from mechstat.subject.components import Component, Unit, resolve
+from mechstat.subject.subject import Subject
+from mechstat.transformer.reruns import reruns
+
+MAX_HEADS = 12
+
+
+@torch.no_grad()
+def shapley(
+    model: Subject,
+    task: Task,
+    layer: int = 0,
+    method: Method = "mean",
+    *,
+    n: int | None = None,
+    seed: int = 0,
+    episodes: Episodes | None = None,
+    queries: Queries = None,
+    by: By = None,
+) -> Result:
+    """Each head's `shapley` share of the rise in loss when all of a layer's heads are ablated.
+
+    `additivity`, in a row with no head, is the share of the output's variation across the subsets that a sum
+    of one term per head explains: 1 if heads vote independently. `data["subsets"]` has each `loss_change`.
+    """
+    study = Study("shapley", model, task, n, seed, episodes, queries, by, default_n=512)
+    site, n_heads = resolve(Component("head", layer), study.model, study.layout).site, model.cfg.n_heads
+    require(
+        n_heads <= MAX_HEADS, f"{n_heads} heads have too many subsets (the limit is {MAX_HEADS} heads). Use ablate."
+    )
+    name = choose("method", method, METHODS)
+    ablated = torch.tensor(list(product((0.0, 1.0), repeat=n_heads)), dtype=torch.float64)
+    subsets = [row.nonzero()[:, 0].tolist() for row in ablated]
+    tally, per_subset = Tally(study), Tally(study)
+
+    for chunk, replacements in with_replacements(study, name, [site]):
+        base, targets = reruns(model, chunk.episodes), study.select(chunk.episodes.targets)
+        runs = (base.patched([Unit(site, head) for head in heads], replacements) for heads in subsets)
+        outputs = torch.stack([study.finite(study.select(run)) for run in runs])
+        losses = torch.stack([task.output.loss(output, targets) for output in outputs])
+        for head in range(n_heads):
+            tally.mean(chunk, {"layer": site.layer, "head": head}, "shapley", _shapley_value(head, ablated, losses))
+        tally.ratio(
+            chunk, {"layer": site.layer}, "additivity", *_additive_variance(ablated, task.output.centre(outputs))
+        )
+        for heads, loss in zip(subsets[1:], losses[1:], strict=True):
+            per_subset.mean(chunk, {"ablated": " ".join(f"H{head}" for head in heads)}, "loss_change", loss - losses[0])
+
+    chart = Chart(
+        kind="dots",
+        title="Shapley values of the heads",
+        caption="The values sum to the rise in loss when the whole layer's heads are ablated.",
+        metrics=("shapley",),
+        value_title=f"share of the rise in loss ({task.output.unit})",
+        axes=("layer", "head"),
+        baseline=(0, 0),
+    )
+    return study.result(tally.table(), {"dots": chart}, {"subsets": per_subset.table()}, method=name)
+
+
+def _shapley_value(
+    head: int, member: Float[Tensor, "subset head"], losses: Float[Tensor, "subset episode query"]
+) -> Float[Tensor, "episode query"]:
+    """The head's marginal effect, averaged over every order in which the heads could be ablated."""
+    n_heads, without = member.shape[1], member[:, head] == 0
+    chance = member.new_tensor([1 / (n_heads * comb(n_heads - 1, int(size))) for size in member[without].sum(1)])
+    # Subsets are listed in binary order, so those with the head line up with those without it.
+    return einsum(chance, losses[~without] - losses[without], "subset, subset e q -> e q")
+
+
+def _additive_variance(
+    member: Float[Tensor, "subset head"], outputs: Float[Tensor, "subset episode query out"]
+) -> tuple[Float[Tensor, "episode query"], Float[Tensor, "episode query"]]:
+    """The variance across subsets that main effects explain, and all of it. The design is orthogonal."""
+    outputs = outputs - outputs[0]
+    main_effects = einsum(2 * member - 1, outputs, "subset head, subset e q out -> head e q out") / len(member)
+    return main_effects.square().sum((0, -1)), outputs.var(0, correction=0).sum(-1)

@@ -1,0 +1,1 @@
+"""What the analyses share: the sample, its grouping, the tally, replacements and contrasts."""

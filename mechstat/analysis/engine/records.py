@@ -1,0 +1,51 @@
+"""The parts of a Result that every analysis builds alike: its tidy table, and how it was made."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mechstat.core.episodes import Episodes
+from mechstat.core.task import (
+    Predictor,
+    Task,
+)
+from mechstat.core.version import __version__
+from mechstat.results.result import MEASURE_COLUMNS
+from mechstat.subject.subject import Subject
+
+
+def caveats(table: pd.DataFrame) -> Iterator[str]:
+    """What a figure of the table would leave unsaid."""
+    concerns = {
+        "Queries with no answer are left out, and counted as left_out, for": table["metric"] == "left_out",
+        "Some values are infinite, and can't be drawn, for": np.isinf(table["value"]),
+    }
+    for caveat, concerned in concerns.items():
+        if concerned.any():
+            yield f"{caveat} {', '.join(map(str, table.loc[concerned].iloc[:, 0].unique()))}."
+
+
+def describe(analysis: str, model: Subject | Predictor, task: Task | None) -> dict[str, Any]:
+    meta = model.meta if isinstance(model, Subject) else {"name": name_of(model)}
+    described = {"analysis": analysis, "model": meta.get("name", "a model"), "mechstat": __version__}
+    described |= {f"model_{key}": meta[key] for key in ("source", "seed", "step", "targets") if key in meta}
+    described["hooked"] = isinstance(model, Subject) and model.has_hooks()
+    return described | ({} if task is None else {"task": repr(task)})
+
+
+def name_of(thing: object) -> str:
+    if isinstance(thing, Episodes):
+        return "given episodes"
+    return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
+
+
+def tidy(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    """Rows as a table with the coordinates first. A whole-number coordinate stays one where rows lack it."""
+    table = pd.DataFrame(list(rows))
+    coordinates = [name for name in table.columns if name not in MEASURE_COLUMNS]
+    for name in coordinates:
+        if table[name].isna().any() and all(isinstance(row.get(name, 0), int) for row in rows):
+            table[name] = table[name].astype("Int64")
+    return table.reindex(columns=[*coordinates, *MEASURE_COLUMNS]).astype(dict.fromkeys(MEASURE_COLUMNS[1:], float))

@@ -1,0 +1,1 @@
+"""Analyses of single heads: their patterns and their weights."""

@@ -1,0 +1,1 @@
+"""Analyses of what can be read from a model's activations."""

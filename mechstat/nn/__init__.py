@@ -1,1 +1,0 @@
-"""The model. This folder alone knows hook names and token positions."""

@@ -1,0 +1,126 @@
+"""Estimates with 95% intervals, from sums that each independent episode contributes.
+
+An episode is one observation however many queries it has. Every statistic here is a smooth function of
+totals over episodes, so one studentised bootstrap serves them all. The plain percentile bootstrap and
+Fisher's z cover too seldom on heavy-tailed log-likelihood ratios.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from scipy.special import ndtri, stdtrit
+from torch import Tensor
+
+from mechstat.core.randomness import rng_for
+
+Terms = Float[Tensor, "episode cell term"]
+#: The value, and the interval's two ends.
+Estimates = Float[Tensor, "cell 3"]
+Estimator = Callable[[Terms], Estimates]
+
+TAIL = 0.025
+_RESAMPLES = 999
+# More episodes than this are pooled into this many groups, which are just as independent.
+_GROUPS = 1024
+_CELLS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Smooth:
+    """A statistic that is a differentiable function of the totals, and doesn't change with their scale."""
+
+    function: Callable[[Float[Tensor, "*batch term"]], Float[Tensor, "*batch"]]
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+
+    def __call__(self, terms: Terms) -> Estimates:
+        return torch.cat([self._bootstrap_t(part) for part in _pooled(terms).split(_CELLS_AT_ONCE, 1)])
+
+    def with_error(self, weights: Float[Tensor, "draw episode"], terms: Terms) -> tuple[Tensor, Tensor]:
+        """The statistic and its delta-method standard error, under each weighting of the episodes."""
+        totals = torch.tensordot(weights, terms, 1).requires_grad_()
+        with torch.enable_grad():
+            value = self.function(totals)
+            (gradient,) = torch.autograd.grad(value.sum(), totals)
+        squares = torch.tensordot(weights, terms[..., None] * terms[..., None, :], 1)
+        variance = (gradient[..., None] * squares * gradient[..., None, :]).sum((-2, -1)).clamp_min(0)
+        n = len(terms)
+        return value.detach(), (variance * (n / (n - 1) if n > 1 else math.nan)).sqrt()
+
+    def _bootstrap_t(self, terms: Terms) -> Estimates:
+        values, errors = self.with_error(_resampling_weights(len(terms)), terms)
+        value, error = values[0], errors[0]
+        pivots = ((values[1:] - value) / errors[1:]).nan_to_num(0, math.inf, -math.inf).sort(0).values
+        rank = round(TAIL * (_RESAMPLES + 1))
+        student = t_quantile(len(terms))
+        # With a handful of episodes, many resamples have no spread at all and their pivots mean nothing.
+        upper, lower = (p.where(p.abs() < 1e3, student).clamp_min(0) for p in (pivots[-rank], -pivots[rank - 1]))
+        return torch.stack([value, value - upper * error, value + lower * error], -1).clamp(*self.bounds)
+
+
+def t_quantile(n: int) -> float:
+    return float(stdtrit(n - 1, 1 - TAIL))
+
+
+@lru_cache(maxsize=8)
+def _resampling_weights(n: int) -> Float[Tensor, "draw episode"]:
+    """How often each resample holds each episode. The first row is the sample itself."""
+    counts = rng_for(0, "bootstrap", n).multinomial(n, np.full(n, 1 / n), _RESAMPLES)
+    return torch.from_numpy(np.vstack([np.ones(n), counts]))
+
+
+def _pooled(terms: Terms) -> Terms:
+    if len(terms) <= _GROUPS:
+        return terms
+    groups = torch.arange(len(terms)) % _GROUPS
+    return terms.new_zeros(_GROUPS, *terms.shape[1:]).index_add_(0, groups, terms)
+
+
+def _pearson(totals: Float[Tensor, "*batch 6"]) -> Float[Tensor, "*batch"]:
+    a, b, aa, bb, ab = (totals[..., 1:] / totals[..., :1]).unbind(-1)
+    var_a, var_b = aa - a**2, bb - b**2
+    # What is left of a constant's variance is rounding, and correlates with nothing.
+    varies = (var_a > 1e-11 * aa) & (var_b > 1e-11 * bb)
+    return ((ab - a * b) / (var_a * var_b).sqrt()).where(varies, math.nan)
+
+
+def _quotient(totals: Float[Tensor, "*batch 2"]) -> Float[Tensor, "*batch"]:
+    return totals[..., 0] / totals[..., 1]
+
+
+def _root_of_quotient(totals: Float[Tensor, "*batch 2"]) -> Float[Tensor, "*batch"]:
+    quotient = _quotient(totals)
+    return quotient.clamp_min(1e-300).sqrt() * (quotient != 0)  # the clamp keeps the gradient finite at zero
+
+
+#: Of the terms (numerator, denominator). A mean is the ratio of a sum to a count.
+ratio = Smooth(_quotient)
+root_ratio = Smooth(_root_of_quotient, (0, math.inf))
+one_minus_ratio = Smooth(lambda totals: 1 - _quotient(totals), (-math.inf, 1))
+#: Of the terms that `moments` gives.
+pearson = Smooth(_pearson, (-1, 1))
+
+
+def moments(a: Float[Tensor, "*batch out"], b: Float[Tensor, "*batch out"]) -> Float[Tensor, "*batch 6"]:
+    """The count and the sums of a, b, a², b² and ab, leaving out NaN. Both must be NaN in the same places."""
+    return torch.stack([(~a.isnan()).to(a.dtype), a, b, a * a, b * b, a * b], -1).nansum(-2)
+
+
+def proportion(terms: Terms) -> Estimates:
+    """Wilson's interval for (hits, count), at the number of independent trials that has the same error."""
+    (p,), (error,) = ratio.with_error(torch.ones(1, len(terms), dtype=terms.dtype), terms)
+    n = (p * (1 - p) / error**2).where(error > 1e-9, (terms[..., 1] > 0).sum(0))
+    z = float(ndtri(1 - TAIL))
+    centre, reach = p + z**2 / (2 * n), z * (p * (1 - p) / n + z**2 / (4 * n**2)).sqrt()
+    low, high = ((centre + sign * reach) / (1 + z**2 / n) for sign in (-1, 1))
+    return torch.stack([p, low.minimum(p), high.maximum(p)], -1).clamp(0, 1)
+
+
+def total(terms: Terms) -> Estimates:
+    """A plain count, with no interval."""
+    count = terms[..., 0].sum(0)
+    return torch.stack([count, *[torch.full_like(count, math.nan)] * 2], -1)

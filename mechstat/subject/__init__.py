@@ -1,0 +1,1 @@
+"""What analyses see of any model: its layout, sites, graph of writers and readers, and runs."""

@@ -1,0 +1,77 @@
+"""Which weights train, under which optimiser, and the optimisers' state as plain tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mechstat.core.errors import require, unknown
+from mechstat.training.optim.muon import Muon
+from mechstat.training.optim.schedule import schedule
+from mechstat.training.recipe import Training
+from mechstat.transformer.model import Model
+
+# A block's matrices as Muon sees them, and the axis of each that meets the residual stream.
+_MATRICES = {("attn.W_Q", "attn.W_K", "attn.W_V"): 1, ("attn.W_O",): 2, ("mlp.W_in",): 0, ("mlp.W_out",): 1}
+
+
+class Optimisers:
+    def __init__(self, model: Model, training: Training) -> None:
+        self.training = training
+        self.weights = _freeze(model, training.frozen)
+        remaining = dict(self.weights)
+        matrices = []
+        if training.optimizer == "muon":
+            for layer in range(model.cfg.n_layers):
+                for names, stream_axis in _MATRICES.items():
+                    keys = [f"blocks.{layer}.{name}" for name in names]
+                    if parts := [remaining.pop(key) for key in keys if key in remaining]:
+                        matrices.append({"params": parts, "stream_axis": stream_axis})
+        shared: dict[str, Any] = {"lr": training.lr, "weight_decay": training.weight_decay}
+        self.members: list[torch.optim.Optimizer] = []
+        if remaining:
+            self.members.append(torch.optim.AdamW(remaining.values(), betas=training.betas, fused=True, **shared))
+        if matrices:
+            self.members.append(Muon(matrices, **shared))
+
+    def step(self, step: int) -> None:
+        """Apply the gradients, then clear them."""
+        if self.training.clip:
+            torch.nn.utils.clip_grad_norm_(self.weights.values(), self.training.clip, foreach=True)
+        lr, beta1 = schedule(self.training, step)
+        for member in self.members:
+            for group in member.param_groups:
+                group.update(lr=lr, betas=(beta1, self.training.betas[1]))
+            member.step()
+            member.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": value
+            for name, weight in self.weights.items()
+            for member in self.members
+            for key, value in member.state.get(weight, {}).items()
+        }
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        owners = {weight: m for m in self.members for group in m.param_groups for weight in group["params"]}
+        for path, value in state.items():
+            name, key = path.split("/")
+            weight = self.weights[name]
+            owners[weight].state[weight][key] = value.to(weight.device, copy=True)
+
+
+def _freeze(model: Model, frozen: tuple[str, ...]) -> dict[str, Tensor]:
+    """Freeze the named weights, and return the others."""
+    weights = dict(model.named_parameters())
+    for wanted in frozen:
+        matches = [weight for name, weight in weights.items() if f".{wanted}." in f".{name}."]
+        if not matches:
+            parts = {part for name in weights for part in name.split(".") if not part.isdigit()}
+            raise unknown("weight to freeze", wanted, sorted(parts))
+        for weight in matches:
+            weight.requires_grad_(False)
+    trainable: dict[str, Tensor] = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    require(trainable, "training.frozen covers every weight, so there is nothing to train.")
+    return trainable

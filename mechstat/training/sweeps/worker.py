@@ -1,0 +1,54 @@
+"""One run of a sweep, as another process carries it out."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import cloudpickle
+import torch
+
+from mechstat.checkpoints.stored_tasks import FILE_MODULE_PREFIX
+from mechstat.core.errors import MechstatError
+from mechstat.training.plan import Plan
+from mechstat.training.train import run_plan
+
+
+class Job(NamedTuple):
+    plan: Plan
+    threads: int | None
+    device: str | None
+
+
+def pack(job: Job) -> bytes:
+    """A task defined in a notebook, a script or a recipe's file travels with its code.
+
+    Only the user's own workers ever unpickle this, and it is never stored with a run.
+    """
+    module = sys.modules.get(type(job.plan.task).__module__)
+    if module is not None and module.__name__.startswith(FILE_MODULE_PREFIX):
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(tuple(job)))
+    except Exception as error:
+        raise MechstatError(
+            f"{type(job.plan.task).__name__} can't be sent to another process: {error}. "
+            "Open files, locks and the like inside its methods."
+        ) from error
+
+
+def carry_out(packed: bytes, folder: Path, default_threads: int = 1) -> None:
+    job = Job(*cloudpickle.loads(packed))
+    torch.set_num_threads(job.threads or default_threads)
+    run_plan(job.plan, folder, job.device, progress=False)
+
+
+def describe_failure(error: BaseException) -> str:
+    own = isinstance(error, MechstatError)
+    return " ".join((str(error) if own else f"{type(error).__name__}: {error}").split())
+
+
+if __name__ == "__main__":
+    try:
+        carry_out(sys.stdin.buffer.read(), Path(sys.argv[1]))
+    except Exception as failure:
+        sys.exit(describe_failure(failure))

@@ -1,0 +1,81 @@
+"""The position-wise layers, with HookedTransformer's hooks and weight layout."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
+
+from mechstat.transformer.config import Architecture
+
+Stream = Float[Tensor, "episode position d_model"]
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+}
+
+
+def weight(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(shape))
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.eps = architecture.eps
+        learned = architecture.normalization_type == "LN"
+        self.w = nn.Parameter(torch.ones(architecture.d_model)) if learned else None
+        self.b = weight(architecture.d_model) if learned else None
+        self.hook_scale = HookPoint()
+        self.hook_normalized = HookPoint()
+
+    def forward(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+        x = x - x.mean(-1, keepdim=True)
+        scale = self.hook_scale((x.square().mean(-1, keepdim=True) + self.eps).sqrt())
+        x = self.hook_normalized(x / scale)
+        return x if self.w is None else x * self.w + self.b
+
+
+def make_norm(architecture: Architecture) -> LayerNorm | nn.Identity:
+    return nn.Identity() if architecture.normalization_type == "none" else LayerNorm(architecture)
+
+
+class MLP(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        d_model, d_mlp = architecture.d_model, architecture.mlp_width
+        self.act_fn = ACTIVATIONS[architecture.act_fn]
+        self.W_in, self.b_in = weight(d_model, d_mlp), weight(d_mlp)
+        self.W_out, self.b_out = weight(d_mlp, d_model), weight(d_model)
+        self.hook_pre = HookPoint()
+        self.hook_post = HookPoint()
+
+    def forward(self, x: Stream) -> Stream:
+        pre = self.hook_pre(x @ self.W_in + self.b_in)
+        return self.hook_post(self.act_fn(pre)) @ self.W_out + self.b_out
+
+
+class PosEmbed(nn.Module):
+    def __init__(self, n_ctx: int, d_model: int) -> None:
+        super().__init__()
+        self.W_pos = weight(n_ctx, d_model)
+
+    def forward(self, n_episodes: int, n_positions: int) -> Stream:
+        # A copy, so that a hook that edits in place can't reach the weights.
+        return self.W_pos[:n_positions].repeat(n_episodes, 1, 1)
+
+
+class Unembed(nn.Module):
+    def __init__(self, d_model: int, width: int) -> None:
+        super().__init__()
+        self.W_U, self.b_U = weight(d_model, width), weight(width)
+        self.hook_in = HookPoint()
+        self.hook_out = HookPoint()
+
+    def forward(self, x: Stream) -> Float[Tensor, "episode position out"]:
+        return self.hook_out(self.hook_in(x) @ self.W_U + self.b_U)
