@@ -1,6 +1,5 @@
-"""What a release promises: its names and signatures, and that its files keep opening."""
+"""The public names, and the files of format 1. `release/` holds the rest of both promises."""
 
-import inspect
 import json
 import re
 import shutil
@@ -8,45 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
-import typer
 
 import mechstat
-from mechstat import cli
 
 HERE = Path(__file__).parent
 FORMAT_1 = HERE / "fixtures" / "format-1"
-TASK_METHODS = "sample replace draw oracle bayes mixture estimators statistics counterfactuals interchanges"
-METHODS = {
-    mechstat.Task: TASK_METHODS,
-    mechstat.Episodes: "replace copy to",
-    mechstat.Model: "from_config predict to_tokens",
-    mechstat.Result: "value plot save load export",
-    mechstat.Binary: "loss distance metrics centre",
-    mechstat.tasks.Markov: "posterior",
-    mechstat.tasks.Regression: "posterior",
-    mechstat.tasks.Sequential: "stopping",
-}
 
 
-def signature(name, thing):
-    found = inspect.signature(thing.__init__ if isinstance(thing, type) and not issubclass(thing, tuple) else thing)
-    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
-    return f"{name}{inspect.Signature(parameters)}"
-
-
-def public_api():
-    for name in mechstat.__all__:
-        opaque = name in ("tasks", "MechstatError", "Model", "Result")
-        yield name if opaque else signature(name, getattr(mechstat, name))
-    yield from (signature(f"tasks.{name}", getattr(mechstat.tasks, name)) for name in mechstat.tasks.__all__)
-    for cls, methods in METHODS.items():
-        yield from (signature(f"{cls.__name__}.{method}", getattr(cls, method)) for method in methods.split())
-    for name, command in typer.main.get_command(cli.app).commands.items():
-        yield " ".join(["mechstat", name, *("/".join(parameter.opts) for parameter in command.params)])
-
-
-def test_the_public_names_and_signatures_are_pinned():
-    assert list(public_api()) == (HERE / "public_api.txt").read_text("utf-8").splitlines()
+def test_every_public_name_is_in_the_manual():
+    manual = (HERE.parent / "docs" / "api.md").read_text("utf-8")
+    assert [name for name in mechstat.__all__ if not re.search(rf"`(mechstat\.)?{name}\b", manual)] == []
 
 
 def test_editors_see_every_public_name():

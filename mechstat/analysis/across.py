@@ -32,19 +32,22 @@ def across(
     """Call `analysis(model, task, *args, **kwargs)` on each run, and return one table with a `seed` column.
 
     Each seed keeps its own rows, with intervals over episodes. With several seeds, rows whose `seed` is "mean"
-    hold their mean, with Student's t interval over seeds.
+    hold their mean, with Student's t interval over seeds. `fitted` holds each run's, by its `seed` or by
+    `(seed, step)`.
 
     Args:
         runs: A bundled name (all its seeds), models or folders that differ only in seed, or a dict of them
             under labels of your own.
         snapshots: Analyse every snapshot of each run's folder, adding the columns `step` and `episodes_seen`.
     """
-    results, tables, last_notes = [], [], {}
+    results, tables, last_notes, fitted = [], [], {}, {}
     for label, model in _labelled(runs).items():
         for place, snapshot in _over_training(model) if snapshots else [({}, model)]:
             results.append(analysis(snapshot, task, *args, **kwargs))
             table, last_notes[label] = results[-1].table, results[-1].meta["notes"]
-            tables.append(table.iloc[:, :-4].assign(**place, seed=label).join(table[MEASURE_COLUMNS]))
+            if results[-1].fitted is not None:
+                fitted[(label, place["step"]) if snapshots else label] = results[-1].fitted
+            tables.append(table[results[-1].coordinates].assign(**place, seed=label).join(table[MEASURE_COLUMNS]))
     table = pd.concat(tables, ignore_index=True)
     seeds = list(table["seed"].unique())
     if len(seeds) > 1:
@@ -58,7 +61,8 @@ def across(
     if len(seeds) > 1 and "head" in table:
         notes.append("Heads have no identity across seeds, so read each seed's rows and not their mean.")
     meta = shared | {"model": shared.get("model", names), "seeds": seeds, "notes": notes}
-    return Result(table, meta, {name: chart for name, chart in first.views.items() if not chart.source})
+    views = {name: chart for name, chart in first.views.items() if not chart.source}
+    return Result(table, meta, views, fitted=fitted or None)
 
 
 def _labelled(runs: Run | Sequence[Run] | Mapping[Any, Run]) -> dict[str, Subject]:
@@ -92,7 +96,7 @@ def _over_training(model: Subject) -> Iterator[tuple[dict[str, int], Subject]]:
     paths = snapshot_paths(Path(model.meta["source"])) if "source" in model.meta else []
     require(paths, f"{model.meta.get('name', 'This model')} has no snapshots. Pass the folder that training wrote.")
     for path in paths:
-        snapshot = load(path).to(model.cfg.device)
+        snapshot = load(path).to(model.device)
         yield {"step": snapshot.meta["step"], "episodes_seen": snapshot.meta["episodes"]}, snapshot
 
 

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.study import Study
-from mechstat.analysis.readout.probe import per_query
+from mechstat.analysis.engine.offers import per_query
+from mechstat.analysis.engine.study import Request, Study
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.outputs import Prediction
@@ -29,9 +29,9 @@ def check_task(task: Task, *, n: int | None = None, seed: int = 0) -> list[str]:
     Returns:
         What was checked, in words.
     """
-    study = Study("check_task", lambda episodes: episodes.targets, task, n, seed, None, None, None, default_n=16384)
-    require(study.n >= _FEW, f"check_task needs at least {_FEW} episodes.")
-    episodes = task.sample(study.n, seed)
+    study = Study("check_task", lambda episodes: episodes.targets, task, Request(n, seed), default_n=16384)
+    require(study.sample.n >= _FEW, f"check_task needs at least {_FEW} episodes.")
+    episodes = task.sample(study.sample.n, seed)
     checks: dict[str, Callable[[Study, Episodes], Iterator[str]]] = {
         "the seed decides the episodes": _seeding,
         "every function returns the right shape": _shapes,
@@ -60,13 +60,15 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 def _seeding(study: Study, episodes: Episodes) -> Iterator[str]:
-    first, again, other = (study.task.sample(_FEW, study.seed + offset) for offset in (0, 0, 1))
+    first, again, other = (study.task.sample(_FEW, study.sample.seed + offset) for offset in (0, 0, 1))
     if not all(map(_same, _tensors(first), _tensors(again))):
         yield "The same seed gave different episodes. In draw, take every random number from rng."
     elif all(map(_same, _tensors(first), _tensors(other))):
         yield "Different seeds gave the same episodes. In draw, use rng and no generator of your own."
     for name, change in study.task.counterfactuals().items():
-        pair = [change(study.task.sample(_FEW, study.seed), rng_for(study.seed, "check")) for _ in range(2)]
+        pair = [
+            change(study.task.sample(_FEW, study.sample.seed), rng_for(study.sample.seed, "check")) for _ in range(2)
+        ]
         check_episodes(study.task, pair[0])
         if len(pair[0]) != _FEW:
             yield f"The counterfactual {name} must return one episode for each."
@@ -78,7 +80,7 @@ def _shapes(study: Study, episodes: Episodes) -> Iterator[str]:
     task, few = study.task, episodes[:_FEW]
     calls: list[tuple[Callable[..., Any], tuple[Any, ...]]] = [
         *((predict, (few,)) for predict in predictors(task).values()),
-        *((per_query, (study, name, function, few)) for name, function in task.statistics().items()),
+        *((per_query, (name, function, few)) for name, function in task.statistics().items()),
         *((shape_checked(task, name, function), (few, few)) for name, function in task.interchanges().items()),
     ]
     for function, arguments in calls:

@@ -48,7 +48,7 @@ def write_checkpoint(model: Model, folder: Path) -> None:
         "format": FORMAT,
         "mechstat": __version__,
         "architecture": model.architecture.model_dump(),
-        "form": _tagged(model.embed.form, FORMS),
+        "form": _tagged(model.encoding.form, FORMS),
         "output": _tagged(model.output, OUTPUTS),
         "task": model.meta.get("task") if model.task is None else describe_task(model.task),
         "weights_sha256": hashlib.sha256(weights).hexdigest(),

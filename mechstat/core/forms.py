@@ -1,4 +1,4 @@
-"""The forms that a task's inputs can take. Each form has one embedding in `mechstat.transformer`."""
+"""The forms that a task's inputs can take. Each form has one encoding in `mechstat.transformer`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

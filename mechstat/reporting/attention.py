@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from mechstat.analysis.heads.targets import position_labels
+from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable
+from mechstat.core.forms import Form, Labelled, Tokens
 from mechstat.core.task import Task
-from mechstat.subject.sites import Site
+from mechstat.subject.layout import Layout
 from mechstat.subject.subject import Subject
 
 _MOST_EPISODES = 4
@@ -18,13 +19,13 @@ _MOST_EPISODES = 4
 def attention_data(model: Subject, task: Task, seed: int, most_bytes: int) -> dict[str, Any] | None:
     """Patterns `[episode, layer, head, dest, source]`, a byte each. Large ones keep their last rows only."""
     episodes = task.sample(_MOST_EPISODES, seed)
-    layout, n_layers, n_heads = model.layout(episodes), model.cfg.n_layers, model.cfg.n_heads
+    layout, n_layers, n_heads = model.layout(episodes), model.shape.n_layers, model.shape.n_heads
     row_bytes = n_layers * n_heads * layout.n_positions
     n_episodes = min(_MOST_EPISODES, max(1, most_bytes // (row_bytes * layout.n_positions)))
     n_rows = min(layout.n_positions, max(1, most_bytes // row_bytes))
-    sites = [Site("pattern", layer) for layer in range(n_layers)]
+    sites = model.shape.sites("pattern")
     try:
-        patterns = model.capture(episodes[:n_episodes], sites)[1]
+        patterns = model.capture(episodes[:n_episodes], sites).activations
     except Unavailable:  # the page's list of skipped analyses gives the reason, under head_scores
         return None
     stacked = torch.stack([patterns[site][:, :, -n_rows:] for site in sites], 1).cpu()
@@ -33,5 +34,18 @@ def attention_data(model: Subject, task: Task, seed: int, most_bytes: int) -> di
     return {
         "shape": list(levels.shape),
         "levels": base64.b64encode(levels.numpy().tobytes()).decode(),
-        "labels": [position_labels(task.form, layout, episodes[index]) for index in range(n_episodes)],
+        "labels": [_position_labels(task.form, layout, episodes[index]) for index in range(n_episodes)],
     }
+
+
+def _position_labels(form: Form, layout: Layout, episode: Episodes) -> list[str]:
+    """The layout's names for the positions, with the token or class that one episode has there."""
+    labels = list(layout.labels)
+    if isinstance(form, Tokens):
+        tokens = episode.inputs["tokens"][0].long().tolist()
+        labels[layout.queries] = [f"{name}={token}" for name, token in zip(labels[layout.queries], tokens, strict=True)]
+    if isinstance(form, Labelled):
+        classes = [*episode.inputs["context_y"][0].long().tolist(), int(episode.targets[0, 0])]
+        step = (layout.n_positions - 1) // form.n_context
+        labels = [f"{name} ({classes[position // step]})" for position, name in enumerate(labels)]
+    return labels

@@ -17,13 +17,13 @@ _TARGETS = {
 
 
 def facts(model: Subject) -> dict[str, str]:
-    cfg, meta = model.cfg, model.meta
+    sizes, meta = model.shape, model.meta
     shape = [
-        f"{cfg.n_layers} layer{'s' * (cfg.n_layers > 1)}",
-        f"{cfg.n_heads} head{'s' * (cfg.n_heads > 1)}",
-        f"width {cfg.d_model}",
+        f"{sizes.n_layers} layer{'s' * (sizes.n_layers > 1)}",
+        f"{sizes.n_heads} head{'s' * (sizes.n_heads > 1)}",
+        f"width {sizes.d_model}",
+        "causal" if sizes.causal else "bidirectional",
     ]
-    shape.append(str(cfg.attention_dir))
     if isinstance(model, Model):
         unnormed = model.architecture.normalization_type == "none"
         shape.append("no norm" if unnormed else f"{model.architecture.norm_placement}-LayerNorm")
@@ -37,7 +37,7 @@ def facts(model: Subject) -> dict[str, str]:
         "Hooks": "The model ran with hooks attached, which rebuilding the page also needs."
         if model.has_hooks()
         else None,
-        "Analysed on": cfg.device,
+        "Analysed on": model.device,
     }
     return {name: str(value) for name, value in found.items() if value is not None}
 

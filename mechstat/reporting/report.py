@@ -14,7 +14,7 @@ from mechstat.reporting.overview import overview
 from mechstat.reporting.page import Chapter, render
 from mechstat.reporting.provenance import facts, rebuilding_call
 from mechstat.reporting.sections import investigate
-from mechstat.subject.subject import Subject
+from mechstat.subject.subject import Subject, check_subject
 
 Models = Subject | Sequence[Subject] | Mapping[str, Subject]
 
@@ -82,7 +82,7 @@ def _labelled(model: Models) -> dict[str, Subject]:
     given = model.values() if isinstance(model, Mapping) else model if isinstance(model, list | tuple) else [model]
     listed: list[Any] = list(given)
     for entry in listed:
-        require(isinstance(entry, Subject), f"Expected a model from mechstat.load or wrap, not {type(entry).__name__}.")
+        check_subject(entry)
     require(1 <= len(listed) <= MAX_MODELS, f"A page holds 1 to {MAX_MODELS} models. For more, use mechstat.across.")
     if isinstance(model, Mapping):
         return {str(label): entry for label, entry in model.items()}

@@ -146,7 +146,7 @@ def _steps(model: Subject, task: Task, n: int | None, seed: int) -> Iterator[_St
             patch,
             32 if few else 4,
             counterfactual,
-            [kind for kind in ("resid_pre", "attn_out", "mlp_out") if kind in model.site_kinds()],
+            [kind for kind in ("resid_pre", "attn_out", "mlp_out") if kind in model.shape.site_kinds()],
             **({} if few else {"positions": ["context", "query"], "queries": -1}),
         ),
     )

@@ -32,15 +32,22 @@ class Result:
     views: Mapping[str, Chart] = field(default_factory=dict)
     #: Further tables, such as the points of a scatter.
     data: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    #: What the analysis fitted, ready for other episodes. None if it fitted nothing, and after `load`.
+    fitted: Any = None
+
+    @property
+    def coordinates(self) -> list[str]:
+        """The columns of `table` that say what a row is about."""
+        return [name for name in self.table.columns if name not in MEASURE_COLUMNS]
 
     def value(self, metric: str, **coordinates: Any) -> float:
         """One number, as in `result.value("accuracy", predictor="model")`."""
         rows = self.table[self.table["metric"] == choose("metric", metric, self.table["metric"].unique())]
         for name, wanted in coordinates.items():
-            column = rows[choose("coordinate", name, self.table.columns[:-4])]
+            column = rows[choose("coordinate", name, self.coordinates)]
             # Seeds share a column with "mean", so they are text.
             rows = rows[column == (wanted if pd.api.types.is_numeric_dtype(column) else str(wanted))]
-        varying = [name for name in self.table.columns[:-4] if rows[name].nunique() > 1]
+        varying = [name for name in self.coordinates if rows[name].nunique() > 1]
         require(len(rows), f"No row has {metric} at {coordinates}. See .table for those there are.")
         require(len(rows) == 1, f"{len(rows)} rows match. Also give {', '.join(varying)}.")
         return float(rows["value"].iloc[0])
@@ -51,7 +58,7 @@ class Result:
         return plots.draw(chart, self.data[chart.source] if chart.source else self.table)
 
     def save(self, path: StrPath) -> Path:
-        """Write everything, as versioned JSON that `Result.load` opens."""
+        """Write everything but `fitted`, as versioned JSON that `Result.load` opens."""
         path = check_writable(path)
         require(
             path.suffix.lower() not in (".csv", ".html", *_IMAGE_TYPES),

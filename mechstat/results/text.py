@@ -22,7 +22,7 @@ def label(coordinates: Mapping[str, Any]) -> str:
         words.append(f"L{present.pop('layer')}" + (f"H{present.pop('head')}" if "head" in present else ""))
     for name, value in present.items():
         if isinstance(value, str) and name != "seed":
-            words.append(re.sub(r"^blocks\.(\d+)\.hook_resid_", r"L\1 ", value))
+            words.append(re.sub(r"^blocks\.(\d+)\.(?:attn\.)?hook_(?:resid_)?", r"L\1 ", value))
         else:
             words.append(f"{name} {value}")
     return ", ".join(words)

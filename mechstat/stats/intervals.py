@@ -21,7 +21,8 @@ from mechstat.core.randomness import rng_for
 Terms = Float[Tensor, "episode cell term"]
 #: The value, and the interval's two ends.
 Estimates = Float[Tensor, "cell 3"]
-Estimator = Callable[[Terms], Estimates]
+#: Turns each episode's terms into estimates.
+Rule = Callable[[Terms], Estimates]
 
 TAIL = 0.025
 _RESAMPLES = 999
@@ -35,10 +36,9 @@ class Smooth:
     """A statistic that is a differentiable function of the totals, and doesn't change with their scale."""
 
     function: Callable[[Float[Tensor, "*batch term"]], Float[Tensor, "*batch"]]
-    bounds: tuple[float, float] = (-math.inf, math.inf)
 
     def __call__(self, terms: Terms) -> Estimates:
-        return torch.cat([self._bootstrap_t(part) for part in _pooled(terms).split(_CELLS_AT_ONCE, 1)])
+        return torch.cat([self._bootstrap_t(_pooled(part)) for part in terms.split(_CELLS_AT_ONCE, 1)])
 
     def with_error(self, weights: Float[Tensor, "draw episode"], terms: Terms) -> tuple[Tensor, Tensor]:
         """The statistic and its delta-method standard error, under each weighting of the episodes."""
@@ -46,20 +46,23 @@ class Smooth:
         with torch.enable_grad():
             value = self.function(totals)
             (gradient,) = torch.autograd.grad(value.sum(), totals)
-        squares = torch.tensordot(weights, terms[..., None] * terms[..., None, :], 1)
-        variance = (gradient[..., None] * squares * gradient[..., None, :]).sum((-2, -1)).clamp_min(0)
+        # The matrix of products is symmetric, so each pair of terms is summed once and counted twice.
+        i, j = torch.triu_indices(terms.shape[-1], terms.shape[-1])
+        products = torch.tensordot(weights, terms[..., i] * terms[..., j] * (2 - (i == j).double()), 1)
+        variance = (gradient[..., i] * products * gradient[..., j]).sum(-1).clamp_min(0)
         n = len(terms)
         return value.detach(), (variance * (n / (n - 1) if n > 1 else math.nan)).sqrt()
 
     def _bootstrap_t(self, terms: Terms) -> Estimates:
         values, errors = self.with_error(_resampling_weights(len(terms)), terms)
         value, error = values[0], errors[0]
-        pivots = ((values[1:] - value) / errors[1:]).nan_to_num(0, math.inf, -math.inf).sort(0).values
+        pivots = ((values[1:] - value) / errors[1:]).nan_to_num(0, math.inf, -math.inf).T.contiguous()
         rank = round(TAIL * (_RESAMPLES + 1))
         student = t_quantile(len(terms))
         # With a handful of episodes, many resamples have no spread at all and their pivots mean nothing.
-        upper, lower = (p.where(p.abs() < 1e3, student).clamp_min(0) for p in (pivots[-rank], -pivots[rank - 1]))
-        return torch.stack([value, value - upper * error, value + lower * error], -1).clamp(*self.bounds)
+        tails = (side.topk(rank).values[:, -1] for side in (pivots, -pivots))
+        upper, lower = (tail.where(tail.abs() < 1e3, student).clamp_min(0) for tail in tails)
+        return torch.stack([value, value - upper * error, value + lower * error], -1)
 
 
 def t_quantile(n: int) -> float:
@@ -99,10 +102,10 @@ def _root_of_quotient(totals: Float[Tensor, "*batch 2"]) -> Float[Tensor, "*batc
 
 #: Of the terms (numerator, denominator). A mean is the ratio of a sum to a count.
 ratio = Smooth(_quotient)
-root_ratio = Smooth(_root_of_quotient, (0, math.inf))
-one_minus_ratio = Smooth(lambda totals: 1 - _quotient(totals), (-math.inf, 1))
+root_ratio = Smooth(_root_of_quotient)
+one_minus_ratio = Smooth(lambda totals: 1 - _quotient(totals))
 #: Of the terms that `moments` gives.
-pearson = Smooth(_pearson, (-1, 1))
+pearson = Smooth(_pearson)
 
 
 def moments(a: Float[Tensor, "*batch out"], b: Float[Tensor, "*batch out"]) -> Float[Tensor, "*batch 6"]:

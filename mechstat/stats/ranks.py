@@ -9,7 +9,7 @@ from torch import Tensor
 from mechstat.stats.intervals import Smooth
 
 #: Of the terms that `spearman_terms` gives.
-spearman = Smooth(lambda totals: totals[..., 0] / totals[..., 1], (-1, 1))
+spearman = Smooth(lambda totals: totals[..., 0] / totals[..., 1])
 
 
 def spearman_terms(a: Float[Tensor, "episode point"], b: Float[Tensor, "episode point"]) -> Float[Tensor, "episode 2"]:

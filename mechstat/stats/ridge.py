@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -13,48 +12,55 @@ _PENALTIES = torch.logspace(-8, 3, 23, dtype=torch.float64)
 
 class Linear(NamedTuple):
     weight: Float[Tensor, "feature target"]
-    x_mean: Float[Tensor, " feature"]
-    y_mean: Float[Tensor, " target"]
+    bias: Float[Tensor, " target"]
 
     def __call__(self, x: Float[Tensor, "*batch feature"]) -> Float[Tensor, "*batch target"]:
-        return (x - self.x_mean) @ self.weight + self.y_mean
+        return x @ self.weight + self.bias
 
 
 class Ridge:
     def __init__(self) -> None:
-        self._gram = torch.zeros((), dtype=torch.float64)
-        self._n_features = 0
+        self.n_rows = 0
+        self._x = self._y = self._xx = self._xy = self._yy = torch.zeros((), dtype=torch.float64)
 
     @property
-    def n_rows(self) -> int:
-        return int(self._gram[0, 0]) if self._gram.ndim else 0
+    def y_mean(self) -> Float[Tensor, " target"]:
+        return self._y / self.n_rows
 
     @property
     def can_fit(self) -> bool:
         """Whether there are rows enough, and the targets vary by more than rounding."""
-        if self.n_rows < 2:
-            return False
-        first = 1 + self._n_features
-        squares, means = self._gram.diagonal()[first:].sum() / self.n_rows, self._gram[0, first:] / self.n_rows
-        return bool(squares - means.square().sum() > 1e-12 * squares)
+        return self.n_rows >= 2 and bool(self._y_variance > 1e-12 * self._yy / self.n_rows)
 
-    def add(self, x: Float[Tensor, "row feature"], y: Float[Tensor, "row target"]) -> None:
-        rows = F.pad(torch.cat([x, y], 1), (1, 0), value=1)
-        self._gram, self._n_features = self._gram + rows.T @ rows, x.shape[1]
+    def add(
+        self,
+        x: Float[Tensor, "row feature"],
+        y: Float[Tensor, "row target"],
+        xx: Float[Tensor, "feature feature"] | None = None,
+    ) -> None:
+        """Several regressions on the same rows can share `xx`, which is xᵀx and most of the work."""
+        self.n_rows += len(x)
+        self._x, self._y = self._x + x.sum(0), self._y + y.sum(0)
+        self._xx = self._xx + (x.T @ x if xx is None else xx)
+        self._xy, self._yy = self._xy + x.T @ y, self._yy + y.square().sum()
+
+    @property
+    def _y_variance(self) -> Tensor:
+        return self._yy / self.n_rows - self.y_mean.square().sum()
 
     def fit(self) -> Linear:
         """The penalty is the one with the least generalised cross-validation error."""
-        n, d = self.n_rows, self._n_features
-        mean = self._gram[0, 1:] / n
-        covariance = self._gram[1:, 1:] / n - mean.outer(mean)
-        variances, directions = torch.linalg.eigh(covariance[:d, :d])
-        variances, cross = variances.clamp_min(0), directions.T @ covariance[:d, d:]
+        n, x_mean = self.n_rows, self._x / self.n_rows
+        variances, directions = torch.linalg.eigh(self._xx / n - x_mean.outer(x_mean))
+        variances = variances.clamp_min(0)
+        cross = directions.T @ (self._xy / n - x_mean.outer(self.y_mean))
         # The floor keeps a constant stream, whose variance is rounding, from fitting anything.
-        scale = variances.mean() + 1e-6 * mean[:d].square().mean() + 1e-30
+        scale = variances.mean() + 1e-6 * x_mean.square().mean() + 1e-30
         damped = variances + _PENALTIES[:, None] * scale
         kept = variances / damped
-        residual = covariance[d:, d:].trace() - (cross.square().sum(1) * (2 - kept) / damped).sum(1)
+        residual = self._y_variance - (cross.square().sum(1) * (2 - kept) / damped).sum(1)
         spent = kept.sum(1) / (n - 1)
         # Near interpolation the estimate is 0/0, and would favour the worst fit of all.
         error = (residual.clamp_min(0) / (1 - spent) ** 2).masked_fill(spent > 0.5, torch.inf)
-        return Linear(directions @ (cross / damped[error.argmin()][:, None]), mean[:d], mean[d:])
+        weight = directions @ (cross / damped[error.argmin()][:, None])
+        return Linear(weight, self.y_mean - x_mean @ weight)

@@ -1,17 +1,14 @@
-"""Parts of a model to intervene on: as users name them, and resolved to a slice of one activation."""
+"""Parts of a model as users name them, and the regions that those names mean."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
-import torch
-from jaxtyping import Bool
-from torch import Tensor
-
 from mechstat.core.errors import choose, require
+from mechstat.subject.edits import Region
+from mechstat.subject.layout import Layout
+from mechstat.subject.shape import Shape
 from mechstat.subject.sites import Site
-from mechstat.subject.subject import Subject
-from mechstat.transformer.embeddings import Layout
 
 Positions = int | str | slice | Sequence[int]
 
@@ -37,43 +34,18 @@ class Component:
         return name + ("" if self.positions is None else f" at {self.positions}")
 
 
-@dataclass(frozen=True)
-class Unit:
-    """A slice of one activation."""
-
-    site: Site
-    head: int | None = None
-    positions: tuple[int, ...] | None = None
-
-    def mask(self, activation: Tensor) -> Bool[Tensor, "..."]:
-        """True inside the slice. Broadcasts against the activation."""
-        mask = torch.ones([1] * activation.ndim, dtype=torch.bool, device=activation.device)
-        heads = None if self.head is None else (self.head,)
-        for axis, chosen in ((self.site.position_axis, self.positions), (self.site.head_axis, heads)):
-            if axis is not None and chosen is not None:
-                along = torch.zeros(activation.shape[axis], dtype=torch.bool, device=activation.device)
-                along[list(chosen)] = True
-                mask = mask & along.view([-1 if i == axis else 1 for i in range(activation.ndim)])
-        return mask
-
-
-def splice(activation: Tensor, replacement: Tensor, units: Iterable[Unit]) -> Tensor:
-    for unit in units:
-        activation = torch.where(unit.mask(activation), replacement, activation)
-    return activation
-
-
-def site_kind(model: Subject, name: str) -> str:
-    kind = choose("site", name, ["head", *model.site_kinds()])
+def site_kind(shape: Shape, name: str) -> str:
+    kind = choose("site", name, ["head", *shape.site_kinds()])
     return "z" if kind == "head" else kind
 
 
-def resolve(component: Component, model: Subject, layout: Layout) -> Unit:
+def resolve(component: Component, shape: Shape, layout: Layout) -> Region:
     require(isinstance(component, Component), f"Expected a mechstat.Component, not {component!r}.")
-    site = Site(site_kind(model, component.site), _index("layer", component.layer, model.cfg.n_layers))
+    site = Site(site_kind(shape, component.site), _index("layer", component.layer, shape.n_layers))
     require(component.head is None or site.head_axis, f"The site {component.site!r} has no heads to choose.")
-    head = None if component.head is None else _index("head", component.head, model.cfg.n_heads)
-    return Unit(site, head, None if component.positions is None else resolve_positions(component.positions, layout))
+    heads = None if component.head is None else (_index("head", component.head, shape.n_heads),)
+    positions = None if component.positions is None else resolve_positions(component.positions, layout)
+    return Region(site, heads, positions)
 
 
 def resolve_positions(positions: Positions, layout: Layout) -> tuple[int, ...]:

@@ -1,49 +1,45 @@
-"""The output as an exact sum of what each component wrote, under either norm placement."""
-
-from typing import TYPE_CHECKING
+"""The output as an exact sum of what each writer wrote, under either norm placement."""
 
 import torch
-from einops import einsum
-from torch import Tensor, nn
+from jaxtyping import Float
+from torch import Tensor
 
 from mechstat.core.episodes import Episodes
 from mechstat.core.outputs import Prediction
-from mechstat.subject.sites import Site
-from mechstat.transformer.layers import LayerNorm
+from mechstat.subject.graph import Graph, Writes
+from mechstat.subject.layout import ALL_ROWS, Rows
+from mechstat.subject.subject import Subject
+from mechstat.subject.weights import Norm
 
-if TYPE_CHECKING:
-    from mechstat.transformer.model import Model
-
-Parts = dict[str, Tensor]
-
-
-def decompose(model: "Model", episodes: Episodes) -> dict[str, Prediction]:
-    """Given the scale that it divided by, a norm is affine, so each part passes through it on its own."""
-    layers, queries = range(model.cfg.n_layers), model.layout(episodes).queries
-    kinds = [kind for kind in ("z", "mlp_out") if kind in model.site_kinds()]
-    _, written = model.capture(episodes, [Site("resid_pre", 0), *(Site(k, i) for i in layers for k in kinds)])
-    embedding = written[Site("resid_pre", 0)][:, queries]
-    parts = {"embedding": embedding, "biases": torch.zeros_like(embedding)}
-    for layer, block in enumerate(model.blocks):
-        z = written[Site("z", layer)][:, queries]
-        heads = einsum(z, block.attn.W_O, "e query head d, head d model -> head e query model")
-        parts |= {f"L{layer}H{head}": result for head, result in enumerate(heads)}
-        parts["biases"] = parts["biases"] + block.attn.b_O
-        if block.post_norm:
-            parts = _through(block.ln1, parts)
-        if not block.attn_only:
-            parts[f"L{layer} MLP"] = written[Site("mlp_out", layer)][:, queries]
-            if block.post_norm:
-                parts = _through(block.ln2, parts)
-    outputs = {name: part @ model.W_U for name, part in _through(model.ln_final, parts).items()}
-    outputs["biases"] = outputs.pop("biases") + model.b_U
-    return outputs
+#: One term per writer so far, after a first that gathers the biases.
+Terms = Float[Tensor, "term episode query d_model"]
 
 
-def _through(norm: nn.Module, parts: Parts) -> Parts:
-    if not isinstance(norm, LayerNorm):
-        return parts
-    total = torch.stack(list(parts.values())).sum(0)
-    gain = (total.var(-1, correction=0, keepdim=True) + norm.eps).rsqrt() * (1 if norm.w is None else norm.w)
-    parts = {name: (part - part.mean(-1, keepdim=True)) * gain for name, part in parts.items()}
-    return parts | {"biases": parts["biases"] + (0 if norm.b is None else norm.b)}
+def decompose(model: Subject, episodes: Episodes, queries: Rows = ALL_ROWS) -> tuple[Prediction, dict[str, Prediction]]:
+    """The prediction, and a term of it for each writer and for "biases"."""
+    graph, weights = Graph(model.shape), model.backend.weights
+    W_U, b_U = weights.unembedding()
+    writes, positions = Writes(weights), model.layout(episodes).query_positions(queries)
+    prediction, activations = model.capture(episodes, graph.writers_at, queries=queries, trim=True)
+
+    terms = W_U.new_zeros(1, len(episodes), len(positions), len(W_U))
+    for site in graph.writers_at:
+        terms = torch.cat([terms, writes.of(site, activations[site][:, positions])])
+        terms[0] += writes.bias(site)
+        terms = _through(weights.norm_after(site), terms)
+    biases, *written = _through(weights.final_norm(), terms) @ W_U
+    by_writer = {writer.name: term for writer, term in zip(graph.writers, written, strict=True)}
+    return prediction, by_writer | {"biases": biases + b_U}
+
+
+def _through(norm: Norm | None, terms: Terms) -> Terms:
+    """Given the scale that it divided by, a norm is affine, so each term passes through it on its own."""
+    if norm is None:
+        return terms
+    if norm.centres:
+        terms = terms - terms.mean(-1, keepdim=True)
+    scale = (terms.sum(0).square().mean(-1, keepdim=True) + norm.eps).sqrt()
+    terms = terms / scale if norm.gain is None else terms * (norm.gain / scale)
+    if norm.shift is not None:
+        terms[0] += norm.shift
+    return terms

@@ -1,32 +1,36 @@
-"""Sites: the places where analyses read and edit activations."""
+"""Sites: the activations that analyses read and edit."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mechstat.core.errors import MechstatError
-
 
 class _Kind(NamedTuple):
     hook: str
-    position_axis: int = 1
     head_axis: int | None = None
+    position_axis: int = 1
 
 
 #: TransformerLens's short names, in the order in which a block computes them.
 KINDS = {
     "resid_pre": _Kind("hook_resid_pre"),
+    "q_input": _Kind("hook_q_input", head_axis=2),
+    "k_input": _Kind("hook_k_input", head_axis=2),
+    "v_input": _Kind("hook_v_input", head_axis=2),
     "q": _Kind("attn.hook_q", head_axis=2),
     "k": _Kind("attn.hook_k", head_axis=2),
     "v": _Kind("attn.hook_v", head_axis=2),
-    "pattern": _Kind("attn.hook_pattern", position_axis=2, head_axis=1),
+    "pattern": _Kind("attn.hook_pattern", head_axis=1, position_axis=2),
     "z": _Kind("attn.hook_z", head_axis=2),
     "attn_out": _Kind("hook_attn_out"),
     "resid_mid": _Kind("hook_resid_mid"),
+    "mlp_in": _Kind("hook_mlp_in"),
     "mlp_out": _Kind("hook_mlp_out"),
     "resid_post": _Kind("hook_resid_post"),
 }
-#: The kinds that an attention-only model lacks.
-MLP_KINDS = ("resid_mid", "mlp_out")
+#: Each head's own copy of the residual stream, for its query, its key and its value.
+HEAD_INPUTS = ("q_input", "k_input", "v_input")
+#: What a head computes on the way to its output z.
+INSIDE_HEADS = ("q", "k", "v", "pattern")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,11 @@ class Site:
         """The HookedTransformer hook name."""
         return f"blocks.{self.layer}.{KINDS[self.kind].hook}"
 
+    def __lt__(self, other: "Site") -> bool:
+        """Sites sort in the order in which a model computes them."""
+        order = list(KINDS)
+        return (self.layer, order.index(self.kind)) < (other.layer, order.index(other.kind))
+
     @property
     def position_axis(self) -> int:
         """For patterns, the axis of the position that attends."""
@@ -47,11 +56,6 @@ class Site:
     def head_axis(self) -> int | None:
         return KINDS[self.kind].head_axis
 
-    @property
-    def order(self) -> tuple[int, int]:
-        """Sorts sites in forward order."""
-        return self.layer, list(KINDS).index(self.kind)
 
-
-def never_fired(site: Site) -> MechstatError:
-    return MechstatError(f"The hook {site} never fired in this model, so it can't be read or patched.")
+#: The residual stream as the embedding leaves it.
+EMBEDDING = Site("resid_pre", 0)

@@ -41,7 +41,8 @@ class Trainer:
         on_gpu = device.type == "cuda"
         self.bf16 = on_gpu and recipe.training.precision == "bf16"
         if on_gpu and recipe.training.compile:
-            self.model.run_lean_block = torch.compile(self.model.run_lean_block)
+            for block in self.model.blocks:
+                block.compile()
         self.step = 0
         self.history: list[Row] = []
         self.best: dict[str, Tensor] = {}

@@ -3,22 +3,29 @@
 import math
 
 import torch
-from einops import einsum
+from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 
+from mechstat.subject.layout import picked
+from mechstat.subject.sites import HEAD_INPUTS, INSIDE_HEADS
+from mechstat.transformer import kernels
 from mechstat.transformer.config import Architecture
 from mechstat.transformer.layers import Stream, weight
+from mechstat.transformer.taps import Projections, Taps, carried
+from mechstat.transformer.watched import stock
 
 # Adam moves every weight at about one pace, and scores must move much further than other weights do.
 RELATIVE_BIAS_GAIN = 10.0
 
 #: One stream for all heads, or a copy for each.
 HeadInput = Float[Tensor, "episode position d_model"] | Float[Tensor, "episode position head d_model"]
+PerHead = Float[Tensor, "episode position head d_head"]
 
 
+@stock
 class Attention(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -35,35 +42,62 @@ class Attention(nn.Module):
         self.hook_attn_scores, self.hook_pattern = HookPoint(), HookPoint()
         self.hook_z, self.hook_result = HookPoint(), HookPoint()
 
-    def forward(self, q_input: HeadInput, k_input: HeadInput, v_input: HeadInput, per_head: bool) -> Stream:
-        q = self.hook_q(_project(q_input, self.W_Q) + self.b_Q)
-        k = self.hook_k(_project(k_input, self.W_K) + self.b_K)
-        v = self.hook_v(_project(v_input, self.W_V) + self.b_V)
-        scores = einsum(q, k, "e dest head d, e source head d -> e head dest source") / self.attn_scale
-        bias = self.score_bias(k.shape[1])
-        scores = self.hook_attn_scores(scores if bias is None else scores + bias)
-        pattern = self.hook_pattern(scores.softmax(-1))
-        z = self.hook_z(einsum(pattern, v, "e head dest source, e source head d -> e dest head d"))
+    def forward(
+        self, q_input: HeadInput, k_input: HeadInput, v_input: HeadInput, per_head: bool, taps: Taps | None = None
+    ) -> Stream:
+        taps = taps or carried(self)
+        z = taps("z", self.hook_z, self.attend(q_input, k_input, v_input, taps))
         if per_head:
             result = self.hook_result(einsum(z, self.W_O, "e p head d, head d model -> e p head model"))
             return result.sum(2) + self.b_O
-        return z.flatten(2) @ self.W_O.flatten(0, 1) + self.b_O
+        return nn.functional.linear(z.flatten(2), self.W_O.flatten(0, 1).T, self.b_O)
+
+    def attend(self, q_input: HeadInput, k_input: HeadInput, v_input: HeadInput, taps: Taps) -> PerHead:
+        """Each head's weighted mean of its values, at the rows that the taps ask for."""
+        n_episodes, n_positions = k_input.shape[:2]
+        rows = picked(range(n_positions), taps.rows)
+        if taps.fused and not taps.edit_any((*HEAD_INPUTS, *INSIDE_HEADS)):
+            if (z := taps.dictated("z", n_episodes)) is not None:
+                return z
+            if len(rows) == 1:
+                return self._attend_from(rows[0], k_input)
+
+        q, k, v = self._queries_keys_values(q_input, k_input, v_input, taps)
+        bias = self.score_bias(n_positions)
+        q, bias = q[:, taps.rows], None if bias is None else bias[:, taps.rows]
+        if taps.fused and "pattern" not in taps.edits:
+            return kernels.attend(q / self.attn_scale, k, v, bias, rows if self.causal else None)
+        scores = einsum(q, k, "e dest head d, e source head d -> e head dest source") / self.attn_scale
+        scores = self.hook_attn_scores(scores if bias is None else scores + bias)
+        pattern = taps("pattern", self.hook_pattern, scores.softmax(-1))
+        return einsum(pattern, v, "e head dest source, e source head d -> e dest head d")
+
+    def joint_weights(self) -> tuple[Float[Tensor, "d_model joint"], Float[Tensor, " joint"]]:
+        """One matrix and bias for all queries, keys and values. `split` takes their product apart."""
+        W = rearrange([self.W_Q, self.W_K, self.W_V], "qkv head model d -> model (qkv head d)")
+        return W, torch.cat([self.b_Q, self.b_K, self.b_V]).flatten()
+
+    def split(self, joint: Float[Tensor, "episode position joint"]) -> Projections:
+        return joint.unflatten(-1, (3, *self.b_Q.shape))
+
+    def project(self, x: Stream) -> Projections:
+        W, b = self.joint_weights()
+        return self.split(nn.functional.linear(x, W.T, b))
 
     def score_bias(self, n_positions: int) -> Float[Tensor, "#head dest source"] | None:
         """The causal mask plus the learned bias per distance, if there is either."""
         if not self.causal and self.relative_bias is None:
             return None
-        positions = torch.arange(n_positions, device=self.W_Q.device)
-        distance = positions[:, None] - positions
+        # Working per distance and unfolding is far cheaper than working per pair of positions.
+        distances = torch.arange(1 - n_positions, n_positions, device=self.W_Q.device)
         if self.relative_bias is None:
-            bias = self.W_Q.new_zeros(1, n_positions, n_positions)
+            bias = self.W_Q.new_zeros(1, len(distances))
         else:
-            # Negative distances take the table's last entries. Gathering per distance and unfolding has
-            # a far cheaper backward pass than gathering per pair of positions.
-            distances = torch.arange(1 - n_positions, n_positions, device=positions.device)
-            per_distance = self.relative_bias[:, distances.clamp(-self.reach, self.reach)]
-            bias = (RELATIVE_BIAS_GAIN * per_distance).unfold(1, n_positions, 1).flip(2)
-        return bias.masked_fill(distance < 0, -math.inf) if self.causal else bias
+            # Negative distances take the table's last entries.
+            bias = RELATIVE_BIAS_GAIN * self.relative_bias[:, distances.clamp(-self.reach, self.reach)]
+        if self.causal:
+            bias = bias.masked_fill(distances < 0, -math.inf)
+        return bias.unfold(1, n_positions, 1).flip(2)
 
     @property
     def OV(self) -> FactoredMatrix:
@@ -73,7 +107,30 @@ class Attention(nn.Module):
     def QK(self) -> FactoredMatrix:
         return FactoredMatrix(self.W_Q, self.W_K.mT)
 
+    def _queries_keys_values(
+        self, q_input: HeadInput, k_input: HeadInput, v_input: HeadInput, taps: Taps
+    ) -> tuple[PerHead, PerHead, PerHead]:
+        if taps.fused and not taps.edit_any(HEAD_INPUTS):
+            projections = self.project(k_input) if taps.projections is None else taps.projections
+            q, k, v = projections.unbind(2)
+        else:
+            q = _per_head(q_input, self.W_Q) + self.b_Q
+            k = _per_head(k_input, self.W_K) + self.b_K
+            v = _per_head(v_input, self.W_V) + self.b_V
+        return taps("q", self.hook_q, q), taps("k", self.hook_k, k), taps("v", self.hook_v, v)
 
-def _project(x: HeadInput, W: Float[Tensor, "head d_model d_head"]) -> Float[Tensor, "episode position head d_head"]:
+    def _attend_from(self, row: int, x: Stream) -> Float[Tensor, "episode 1 head d_head"]:
+        """With one query it is cheaper to pull it back through W_K, and to apply W_V after averaging."""
+        q = (x[:, row] @ self.W_Q + self.b_Q[:, None]) / self.attn_scale  # [head, episode, d_head]
+        # b_K adds the same to every score. It stays in so that it has a gradient, as on the hooked path.
+        key_bias = (q @ self.b_K[..., None]).transpose(0, 1)
+        scores = torch.baddbmm(key_bias, (q @ self.W_K.mT).transpose(0, 1), x.mT)  # [episode, head, source]
+        bias = self.score_bias(x.shape[1])
+        pattern = (scores if bias is None else scores + bias[:, row]).softmax(-1)
+        z = (pattern @ x).transpose(0, 1) @ self.W_V + self.b_V[:, None]
+        return rearrange(z, "head episode d -> episode 1 head d")
+
+
+def _per_head(x: HeadInput, W: Float[Tensor, "head d_model d_head"]) -> PerHead:
     inputs = "e p head model" if x.ndim == 4 else "e p model"
     return einsum(x, W, f"{inputs}, head model d -> e p head d")

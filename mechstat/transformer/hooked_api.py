@@ -175,7 +175,8 @@ class HookedApi(HookedRootModule):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         super()._apply(*args, **kwargs)
-        self.cfg.device, self.cfg.dtype = str(self.W_U.device), self.W_U.dtype
+        parameter = next(self.parameters())
+        self.cfg.device, self.cfg.dtype = str(parameter.device), parameter.dtype
         return self
 
 

@@ -1,24 +1,20 @@
 """Torch's default initialisation of a transformer encoder, in our weight layout and from a private stream."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mechstat.core.errors import require
 from mechstat.core.randomness import rng_for
 from mechstat.transformer.config import Initialisation
 
-if TYPE_CHECKING:
-    from mechstat.transformer.model import Model
-
 _LOOKUP_TABLES = ("embed.W_E", "embed.W_label")
 
 
 @torch.no_grad()
-def initialise(model: "Model", settings: Initialisation, seed: int) -> None:
+def initialise(model: nn.Module, settings: Initialisation, seed: int) -> None:
     weights: dict[str, Tensor] = dict(model.named_parameters())
     require(
         not settings.copy_query or "embed.W_query" in weights or "embed.W_label" in weights,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from mechstat.transformer.config import Architecture
+from mechstat.transformer.watched import stock
 
 Stream = Float[Tensor, "episode position d_model"]
 
@@ -24,6 +25,7 @@ def weight(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
 
 
+@stock
 class LayerNorm(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -41,10 +43,23 @@ class LayerNorm(nn.Module):
         return x if self.w is None else x * self.w + self.b
 
 
-def make_norm(architecture: Architecture) -> LayerNorm | nn.Identity:
-    return nn.Identity() if architecture.normalization_type == "none" else LayerNorm(architecture)
+@stock
+class NoNorm(nn.Identity):
+    pass
 
 
+def make_norm(architecture: Architecture) -> LayerNorm | NoNorm:
+    return NoNorm() if architecture.normalization_type == "none" else LayerNorm(architecture)
+
+
+def normalise(norm: nn.Module, x: Float[Tensor, "... d_model"], fused: bool) -> Float[Tensor, "... d_model"]:
+    """`norm(x)`, in one kernel if nobody watches its steps."""
+    if fused and isinstance(norm, LayerNorm):
+        return F.layer_norm(x, x.shape[-1:], norm.w, norm.b, norm.eps)
+    return norm(x)
+
+
+@stock
 class MLP(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -56,10 +71,11 @@ class MLP(nn.Module):
         self.hook_post = HookPoint()
 
     def forward(self, x: Stream) -> Stream:
-        pre = self.hook_pre(x @ self.W_in + self.b_in)
-        return self.hook_post(self.act_fn(pre)) @ self.W_out + self.b_out
+        pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))
+        return F.linear(self.hook_post(self.act_fn(pre)), self.W_out.T, self.b_out)
 
 
+@stock
 class PosEmbed(nn.Module):
     def __init__(self, n_ctx: int, d_model: int) -> None:
         super().__init__()
@@ -70,6 +86,7 @@ class PosEmbed(nn.Module):
         return self.W_pos[:n_positions].repeat(n_episodes, 1, 1)
 
 
+@stock
 class Unembed(nn.Module):
     def __init__(self, d_model: int, width: int) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ from small import TASKS, small_model, values
 
 import mechstat
 from mechstat import Component
+from mechstat.subject.decomposition import decompose
 
 HOOKS = {"head": "attn.hook_z", **{k: f"attn.hook_{k}" for k in ("q", "k", "v", "pattern")}}
 HOOKS |= {k: f"hook_{k}" for k in ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")}
@@ -195,7 +196,7 @@ def test_the_mean_comes_from_other_episodes():
 
 def test_the_decomposition_sums_and_each_term_is_its_own_direct_effect(case):
     assert values(mechstat.direct_attribution(case.model, case.task, n=16), "share").sum() == pytest.approx(1, abs=1e-5)
-    terms = case.model.contributions(case.base)
+    terms = decompose(case.model, case.base)[1]
     torch.testing.assert_close(sum(terms.values()), case.model.predict(case.base), atol=1e-5, rtol=0)
     held = [name for name in case.base_cache if name.endswith(("hook_scale", "hook_mlp_out", "hook_z"))]
     frozen = {name: case.base_cache[name].clone() for name in held}

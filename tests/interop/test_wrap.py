@@ -14,6 +14,7 @@ import mechstat
 from mechstat import Component, MechstatError
 from mechstat.adapters.transformer_lens.temporary import all_modules
 from mechstat.core.errors import Unavailable
+from mechstat.subject.decomposition import decompose
 from mechstat.subject.sites import Site
 
 pytestmark = pytest.mark.compat
@@ -131,8 +132,8 @@ def test_other_families_give_their_own_output_and_refuse_what_they_lack(family, 
     expected = module(EPISODES.inputs["tokens"]).logits
     model = mechstat.wrap(bridge(module), MARKOV)
     close(model.predict(EPISODES), expected)
-    close(sum(model.contributions(EPISODES).values()), expected)
-    for site in model.residual_sites():
+    close(sum(decompose(model, EPISODES)[1].values()), expected)
+    for site in model.shape.residual_sites():
         whole = [Component(site.kind, site.layer)]
         close(values(mechstat.patch(model, MARKOV, SOURCE, together=whole, n=8), "recovered"), [1])
     with pytest.raises(Unavailable, match="rotary"):
@@ -167,7 +168,7 @@ def test_hooked_transformers_that_our_model_cannot_express_are_decomposed_exactl
     guest = hooked_transformer(**fields)
     model, expected = mechstat.wrap(guest, MARKOV), guest(EPISODES.inputs["tokens"])
     close(model.predict(EPISODES), expected)
-    close(sum(model.contributions(EPISODES).values()), expected)
+    close(sum(decompose(model, EPISODES)[1].values()), expected)
 
 
 @only_version_3
@@ -187,7 +188,7 @@ def test_the_users_hooks_stay_and_take_effect():
     before = snapshot(guest)
     same(analyse("patch", model).table, analyse("patch", ours).table)
     with pytest.raises(ZeroDivisionError):
-        model.intervene(EPISODES, {Site("z", 0): lambda z: 1 / 0})
+        model.run(EPISODES, {Site("z", 0): lambda z: 1 / 0})
     assert snapshot(guest) == before
 
 
@@ -285,7 +286,7 @@ def test_symbols_go_in_and_come_out_as_their_tokens_after_the_prefix(wide, chose
     assert torch.equal(model.to_tokens(EPISODES), inputs)
     expected = wide(inputs)[:, 2:, ids]
     close(model.predict(EPISODES), expected)
-    close(sum(model.contributions(EPISODES).values()), expected)
+    close(sum(decompose(model, EPISODES)[1].values()), expected)
 
 
 @pytest.mark.parametrize(

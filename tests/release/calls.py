@@ -1,5 +1,7 @@
 """Calls that the first release answered. `record.py` stored its answers, so add to this file and change nothing."""
 
+import copy
+
 import mechstat
 from mechstat import Component, tasks
 
@@ -13,6 +15,9 @@ FORMS = {
 }
 MODELS = [f"{form}-{norm}" for form in FORMS for norm in ("pre", "post")]
 FIRST_SITE = "blocks.0.hook_resid_post"
+#: Float32 rounding breaks the ties in Spearman's ranks, and moves the ends of the interval of a small `error`.
+#: So these analyses are also called on the model in float64.
+SENSITIVE_TO_ROUNDING = ("logit_lens", "attribution_patch")
 
 
 def calls(model, task):
@@ -60,13 +65,14 @@ def calls(model, task):
     }
 
 
-def answer(model, call):
-    """The call's result, or None where the task doesn't offer what it needs."""
+def answer(model, key, call):
     analysis, arguments, keywords = call
-    try:
-        return getattr(mechstat, analysis)(model, model.task, *arguments, **{"n": 24} | keywords)
-    except mechstat.MechstatError:
-        return None
+    model = copy.deepcopy(model).double() if key.endswith("in float64") else model
+    return getattr(mechstat, analysis)(model, model.task, *arguments, **{"n": 24} | keywords)
+
+
+def also_in_float64(made):
+    return made | {f"{key} in float64": call for key, call in made.items() if call[0] in SENSITIVE_TO_ROUNDING}
 
 
 def with_defaults(model):

@@ -23,8 +23,10 @@ RECIPES = {
 }
 
 
-def stored(result):
-    if result is None:
+def stored(model, key, call):
+    try:
+        result = calls.answer(model, key, call)
+    except mechstat.MechstatError:  # the task doesn't offer what the call needs
         return None
     with tempfile.TemporaryDirectory() as scratch:
         text = result.save(Path(scratch, "result.json")).read_text()
@@ -38,10 +40,11 @@ def record_results(out):
         task, fields = calls.FORMS[form]
         model = small_model(task, norm, **{"attention_dir": "causal"} | fields)
         mechstat.save(model, out / "models" / name)
-        answers[name] = {key: stored(calls.answer(model, call)) for key, call in calls.calls(model, task).items()}
+        made = {name: calls.calls(model, task)}
         if name == "tokens-pre":
-            defaults = calls.with_defaults(model)
-            answers["defaults"] = {key: stored(calls.answer(model, call)) for key, call in defaults.items()}
+            made["defaults"] = calls.with_defaults(model)
+        for group, listed in made.items():
+            answers[group] = {key: stored(model, key, call) for key, call in calls.also_in_float64(listed).items()}
     (out / "results.json.xz").write_bytes(lzma.compress(json.dumps(answers).encode()))
 
 

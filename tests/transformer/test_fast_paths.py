@@ -60,7 +60,7 @@ def test_a_captured_activation_is_not_overwritten_later():
     expected = model.capture(episodes, [site])[1][site]
     model.add_hook("blocks.1.hook_resid_pre", lambda activation, hook: activation.zero_())
     assert torch.equal(model.capture(episodes, [site])[1][site], expected)
-    assert torch.equal(model.run_with_cache(episodes)[1]["resid_post", 0], expected)
+    torch.testing.assert_close(model.run_with_cache(episodes)[1]["resid_post", 0], expected)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mechstat.adapters.transformer_lens.temporary import without_hooks
 from mechstat.core.errors import Unavailable, require
 from mechstat.core.forms import Tokens
 from mechstat.core.randomness import rng_for
@@ -45,11 +44,12 @@ def to_transformer_lens(model: Model) -> Any:
 
 
 def _check_expressible(model: Model) -> None:
-    architecture, form = model.architecture, model.embed.form
+    architecture, form = model.architecture, model.encoding.form
     obstacles = {
         f"continuous inputs ({form})": not isinstance(form, Tokens),
         "norm_placement='post'": architecture.post_norm,
         f"relative_positions={architecture.relative_positions}": architecture.relative_positions,
+        **{f"a replaced module ({name})": True for name in model.backend.replaced_modules()},
     }
     if found := [name for name, present in obstacles.items() if present]:
         raise Unavailable(
@@ -79,8 +79,9 @@ def _native_bridge(fields: dict[str, Any], weights: dict[str, Tensor]) -> Any:
 def _check_same_logits(model: Model, exported: Any) -> None:
     draws = rng_for(0, "export").integers(model.cfg.d_vocab, size=(2, model.cfg.n_ctx))
     tokens = torch.from_numpy(draws).to(model.W_U.device)
-    with without_hooks(model):
-        expected = model(tokens)
+    unhooked = model.untrained()
+    unhooked.load_state_dict(model.state_dict())
+    expected = unhooked(tokens)
     error = (exported(tokens) - expected).abs().max()
     require(
         error <= 1e-4 * expected.abs().max().clamp(min=1),

@@ -1,13 +1,18 @@
-"""Temporary changes to someone else's model, each undone on the way out."""
+"""Temporary changes to someone else's model, each undone on the way out. Make them only during a `turn`."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
-from mechstat.subject.subject import Edit
+from mechstat.subject.edits import Edit
+
+_LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
+_MAKING_A_LOCK = threading.Lock()
 
 
 def roots(model: nn.Module) -> list[nn.Module]:
@@ -17,6 +22,12 @@ def roots(model: nn.Module) -> list[nn.Module]:
 
 def all_modules(model: nn.Module) -> set[nn.Module]:
     return {module for root in roots(model) for module in root.modules()}
+
+
+def turn(model: nn.Module) -> AbstractContextManager[object]:
+    """Our changes show to all who use the model, so threads take turns, however often it has been wrapped."""
+    with _MAKING_A_LOCK:
+        return _LOCKS.setdefault(roots(model)[-1], threading.RLock())
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Which known algorithm does the model's output resemble?"""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,18 +8,24 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By, Group, Queries
 from mechstat.analysis.engine.records import tidy
 from mechstat.analysis.engine.scatter import Scatter
-from mechstat.analysis.engine.study import Study
+from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, choose, require
-from mechstat.core.task import Predictor, Task, predictors, shape_checked
+from mechstat.core.task import (
+    Predictor,
+    Task,
+    predictors,
+    shape_checked,
+)
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.results.text import label
 from mechstat.stats import intervals
+from mechstat.stats.metrics import DISTANCE, LEFT_OUT
 from mechstat.subject.subject import Subject
 
 
@@ -42,23 +49,26 @@ def compare(
         estimators: Names from the task (by default the oracle, Bayes and all its estimators), or a dict of
             your own functions from episodes to predictions.
     """
-    study = Study("compare", model, task, n, seed, episodes, queries, by, default_n=4096)
-    rivals, tally, scatter = _rivals(task, estimators), Tally(study), Scatter(study)
-    distances = {name: torch.empty(study.n, len(study.queries)) for name in rivals}
-    for chunk in study.chunks():
+    study = Study("compare", model, task, Request(n, seed, episodes, queries, by), default_n=4096)
+    rivals = _rivals(task, estimators)
+    tally, scatter = Tally(study, [{"estimator": name} for name in rivals]), Scatter(study)
+    distances = torch.empty(len(rivals), study.sample.n, len(study.grouping.queries))
+    for chunk in study.sample:
         prediction = study.predict(chunk.episodes)
-        for name, predict in rivals.items():
-            at, rival = {"estimator": name}, study.select(predict(chunk.episodes))
-            distances[name][chunk.rows] = distance = task.output.distance(rival, prediction)
-            tally.mean(chunk, at, "distance", distance)
-            tally.correlations(chunk, at, rival, prediction)
-            tally.count(chunk, at, "left_out", distance.isnan())
-            scatter.add(name, chunk, *task.output.paired(rival, prediction))
+        answers = torch.stack([study.at_queries(predict(chunk.episodes)) for predict in rivals.values()])
+        distance = task.output.distance(answers, prediction)
+        distances[:, chunk.rows] = distance
+        tally.mean(chunk, DISTANCE, distance)
+        tally.correlations(chunk, answers, prediction)
+        tally.count(chunk, LEFT_OUT, distance.isnan())
+        for name, answer in zip(rivals, answers, strict=True):
+            scatter.add(name, chunk, *task.output.paired(answer, prediction))
 
-    ranking = _ranking(study, distances)
+    ranking, verdicts = _ranking(tally.groups(), dict(zip(rivals, distances, strict=True)))
+    study.notes += verdicts
     table = pd.concat([tally.table(), ranking.drop(columns=["rank", "verdict"])], ignore_index=True)
     points = scatter.tables()
-    return study.result(table, _views(task, points), {"ranking": ranking, **points})
+    return study.result(table, _views(task, points), {"ranking": ranking, **points}, verdicts=verdicts)
 
 
 def _rivals(task: Task, wanted: str | Sequence[str] | Mapping[str, Predictor] | None) -> dict[str, Predictor]:
@@ -77,16 +87,16 @@ def _rivals(task: Task, wanted: str | Sequence[str] | Mapping[str, Predictor] | 
     return rivals
 
 
-def _ranking(study: Study, distances: Mapping[str, Tensor]) -> pd.DataFrame:
-    rows = []
-    for group in study.groups():
-        for query, chosen in study.query_groups():
-            ranked = _ranked({name: d[group.episodes, chosen].double() for name, d in distances.items()})
-            rows += [{"estimator": row["estimator"], **group.coordinates, **query, **row} for row in ranked]
-            answering = [row for row in ranked if row["verdict"] != "no answer"]
-            if len(answering) > 1 and not study.by_query:
-                study.notes.append(_verdict(answering, label(group.coordinates)))
-    return tidy(rows)
+def _ranking(groups: Sequence[Group], distances: Mapping[str, Tensor]) -> tuple[pd.DataFrame, list[str]]:
+    """The estimators in order within each group, and a sentence on each group that pools its queries."""
+    rows, verdicts = [], []
+    for group in groups:
+        ranked = _ranked({name: values[group.episodes, group.queries].double() for name, values in distances.items()})
+        rows += [{"estimator": row["estimator"], **group.coordinates, **row} for row in ranked]
+        answering = [row for row in ranked if row["verdict"] != "no answer"]
+        if len(answering) > 1 and "query" not in group.coordinates:
+            verdicts.append(_verdict(answering, label(group.coordinates)))
+    return tidy(rows), verdicts
 
 
 def _ranked(distances: Mapping[str, Tensor]) -> list[dict[str, Any]]:
@@ -99,8 +109,12 @@ def _ranked(distances: Mapping[str, Tensor]) -> list[dict[str, Any]]:
     estimates = intervals.ratio(torch.stack([gaps.nansum(-1), (~gaps.isnan()).sum(-1)], -1))
     rows = []
     for name, (value, low, high) in zip(distances, estimates.tolist(), strict=True):
-        verdict = "further" if low > 0 or value == float("inf") else "indistinguishable"
-        verdict = "nearest" if name == nearest else "no answer" if pd.isna(value) else verdict
+        if name == nearest:
+            verdict = "nearest"
+        elif math.isnan(value):
+            verdict = "no answer"
+        else:
+            verdict = "further" if low > 0 or value == math.inf else "indistinguishable"
         rows.append({"estimator": name, "verdict": verdict, "metric": "gap", "value": value, "low": low, "high": high})
     rows.sort(key=lambda row: (row["verdict"] != "nearest", row["verdict"] == "no answer", row["value"]))
     return [{"rank": rank, **row} for rank, row in enumerate(rows, 1)]
@@ -109,7 +123,8 @@ def _ranked(distances: Mapping[str, Tensor]) -> list[dict[str, Any]]:
 def _verdict(ranked: Sequence[Mapping[str, Any]], group: str) -> str:
     tied = [row["estimator"] for row in ranked if row["verdict"] == "indistinguishable"]
     rest = f"indistinguishable from {', '.join(tied)}" if tied else f"clearly ahead of {ranked[1]['estimator']}"
-    return f"{f'For {group}, the' if group else 'The'} nearest estimator is {ranked[0]['estimator']}, {rest}."
+    opening = f"For {group}, the" if group else "The"
+    return f"{opening} nearest estimator is {ranked[0]['estimator']}, {rest}."
 
 
 def _views(task: Task, points: Mapping[str, pd.DataFrame]) -> dict[str, Chart]:

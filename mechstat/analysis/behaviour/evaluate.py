@@ -3,14 +3,20 @@
 import math
 
 import pandas as pd
+import torch
 
 from mechstat.analysis.engine.grouping import By, Queries
-from mechstat.analysis.engine.study import Study
+from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
-from mechstat.core.task import Predictor, Task, predictors
+from mechstat.core.task import (
+    Predictor,
+    Task,
+    predictors,
+)
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
+from mechstat.stats.metrics import LEFT_OUT, Metric, score
 from mechstat.subject.subject import Subject
 
 _OUTLIER = 4
@@ -31,21 +37,21 @@ def evaluate(
     Where the task has a Bayes predictor, each of the others also gets `loss_over_bayes` and
     `accuracy_over_bayes`, with paired intervals that are far narrower than the two separate ones.
     """
-    study = Study("evaluate", model, task, n, seed, episodes, queries, by, default_n=4096)
-    rivals, tally = predictors(task), Tally(study)
-    for chunk in study.chunks():
-        targets = study.select(chunk.episodes.targets)
-        predictions = {"model": study.predict(chunk.episodes)}
-        predictions |= {name: study.select(predict(chunk.episodes)) for name, predict in rivals.items()}
-        scores = {name: task.output.metrics(prediction, targets) for name, prediction in predictions.items()}
-        for name, metrics in scores.items():
-            at = {"predictor": name}
-            for metric, values in metrics.items():
-                tally.mean(chunk, at, metric, values)
-            if "bayes" in scores and name != "bayes":
-                for metric, values in metrics.items():
-                    tally.mean(chunk, at, f"{metric}_over_bayes", values - scores["bayes"][metric])
-            tally.count(chunk, at, "left_out", predictions[name].isnan().any(-1))
+    study = Study("evaluate", model, task, Request(n, seed, episodes, queries, by), default_n=4096)
+    rivals = predictors(task)
+    names = ["model", *rivals]
+    tally = Tally(study, [{"predictor": name} for name in names])
+    others = [index for index, name in enumerate(names) if name != "bayes"]
+    for chunk in study.sample:
+        answers = [study.at_queries(predict(chunk.episodes)) for predict in rivals.values()]
+        predictions = torch.stack([study.predict(chunk.episodes), *answers])
+        scores = study.scores(predictions, chunk.episodes)
+        for name, values in scores.items():
+            tally.mean(chunk, score(name), values)
+        if "bayes" in rivals:
+            for name, values in scores.items():
+                tally.mean(chunk, Metric(f"{name}_over_bayes"), values[others] - values[names.index("bayes")], others)
+        tally.count(chunk, LEFT_OUT, predictions.isnan().any(-1))
 
     titles = {"loss": f"loss ({task.output.unit})", "accuracy": "accuracy", "cost": "cost per decision"}
     views = {
@@ -57,7 +63,7 @@ def evaluate(
             value_title=titles[metric],
             axes=("predictor",),
         )
-        for metric in scores["model"]
+        for metric in scores
     }
     table = tally.table()
     return study.result(table, views | {"loss": _without_outliers(views["loss"], table)})

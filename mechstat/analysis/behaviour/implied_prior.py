@@ -2,13 +2,12 @@
 
 import math
 
-import numpy as np
 import torch
 from einops import einsum
 from jaxtyping import Float
-from scipy.optimize import minimize
 from torch import Tensor
 
+from mechstat.stats.fitting import Bounded, minimise
 from mechstat.stats.intervals import t_quantile
 
 # The fit stops at these log odds, beyond which a prior is 0 or 1 for every purpose.
@@ -40,13 +39,10 @@ def implied_prior(
     def loss(odds: Tensor) -> Tensor:
         return (predicted(odds) - observed).square().sum() / sensitivity
 
-    def with_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
-        value = loss(odds := torch.tensor(values, requires_grad=True))
-        return value.item(), torch.autograd.grad(value, odds)[0].numpy()
+    def logits(odds: Tensor) -> Tensor:
+        return log_prior(odds).exp().logit()
 
-    bounds = [(-_MAX_LOG_ODDS, _MAX_LOG_ODDS)] * len(even)
-    best = torch.from_numpy(minimize(with_gradient, even.numpy(), jac=True, bounds=bounds, tol=1e-10).x)
-    logits = lambda odds: log_prior(odds).exp().logit()  # noqa: E731
+    best = minimise(loss, even, Bounded(-_MAX_LOG_ODDS, _MAX_LOG_ODDS))
     hessian = torch.autograd.functional.hessian(loss, best)
     reach = torch.full((n_hypotheses,), math.nan, dtype=torch.float64)
     if best.abs().max() < _MAX_LOG_ODDS and torch.linalg.eigvalsh(hessian)[0] > 0 and n > 1:

@@ -1,25 +1,33 @@
 """How does the model weigh simple against complex hypotheses, and under which prior would Bayes do so?"""
 
 import math
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import pandas as pd
 import torch
+import torch.nn.functional as F
+from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.analysis.behaviour.implied_prior import implied_prior
 from mechstat.analysis.engine.grouping import By, Queries
 from mechstat.analysis.engine.records import tidy
-from mechstat.analysis.engine.study import Study
+from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, require
-from mechstat.core.task import Mixture, Predictor, Task
+from mechstat.core.task import (
+    Mixture,
+    Predictor,
+    Task,
+)
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.stats.intervals import Smooth
+from mechstat.stats.metrics import Metric
 from mechstat.subject.subject import Subject
 
 Candidates = Float[Tensor, "episode query hypothesis out"]
@@ -43,52 +51,52 @@ def occam(
     `prior` is the prior under which Bayes comes nearest to the model, beside the `task_prior`.
     `data["curve"]` repeats the fit within bins of the exact posterior.
     """
-    study = Study("occam", model, task, n, seed, episodes, queries, by, default_n=8192)
+    study = Study("occam", model, task, Request(n, seed, episodes, queries, by), default_n=8192)
     names, prior = _checked_mixture(task, study.example)[:2]
     if len(names) < 2:
         raise Unavailable(f"{task} has one hypothesis, so there is nothing to weigh. Pass a task that mixes several.")
-    tally, curve, kept = Tally(study), Tally(study), []
-    for chunk in study.chunks():
+    tally = Tally(study, [{"hypothesis": name} for name in names])
+    curve = Tally(study, [{"hypothesis": name, "bin": index} for name in names for index in range(_BINS)])
+    kept = []
+    for chunk in study.sample:
         mixture = _checked_mixture(task, chunk.episodes)
-        candidates = task.output.expectation(study.select(mixture.predictions))
-        observed, log_evidence = (
-            task.output.expectation(study.predict(chunk.episodes)),
-            study.select(mixture.log_evidence),
-        )
+        candidates = task.output.expectation(study.at_queries(mixture.predictions))
+        log_evidence = study.at_queries(mixture.log_evidence)
+        observed = task.output.expectation(study.predict(chunk.episodes))
         require(not observed.isnan().any(), "occam needs an answer to every query. Leave some out with queries=.")
         posterior = (prior.log() + log_evidence).softmax(-1)
-        outputs = {"weight": observed, "bayes_weight": (posterior[..., None] * candidates).sum(2)}
-        for metric, output in outputs.items():
-            terms = _normal_equations(candidates, output)
-            for index, name in enumerate(names):
-                weight, bins = (_weight(index, len(names)), (posterior[..., index] * _BINS).long().clamp(max=_BINS - 1))
-                tally.add(chunk, {"hypothesis": name}, metric, weight, terms)
-                for bin_ in () if study.by_query else range(_BINS):
-                    curve.add(
-                        chunk, {"hypothesis": name, "bin": bin_}, metric, weight, terms * (bins == bin_)[..., None]
-                    )
+        bayes = (posterior[..., None] * candidates).sum(2)
+        bins = (posterior * _BINS).long().clamp(max=_BINS - 1)
+        for name, output in {"weight": observed, "bayes_weight": bayes}.items():
+            metric, terms = _weight(name, len(names)), _normal_equations(candidates, output)
+            tally.add(chunk, metric, terms)
+            if not study.grouping.by_query:
+                binned = einsum(terms, F.one_hot(bins, _BINS).double(), "h e q term, e q h bin -> h bin e term")
+                curve.add(chunk, metric, binned.flatten(0, 1)[:, :, None])
         kept.append((observed, candidates, log_evidence))
 
-    rows: list[dict[str, Any]] = []
     observed, candidates, log_evidence = (torch.cat(parts) for parts in zip(*kept, strict=True))
-    for group in study.groups():
-        for query, chosen in study.query_groups():
-            fitted = implied_prior(*(values[group.episodes, chosen] for values in (observed, candidates, log_evidence)))
-            for name, (value, low, high), true in zip(names, fitted.tolist(), prior.tolist(), strict=True):
-                at = {"hypothesis": name, **group.coordinates, **query}
-                rows.append(at | {"metric": "prior", "value": value, "low": low, "high": high})
-                rows.append(at | {"metric": "task_prior", "value": true})
-    if any(math.isnan(row["value"]) for row in rows):
-        study.notes.append("Where `prior` is NaN, the evidence is so strong that no prior would change the answer.")
-    if any(row["metric"] == "prior" and math.isnan(row["low"]) and not math.isnan(row["value"]) for row in rows):
-        study.notes.append("Where `prior` has no interval, the fit ran to its limit: read it as 0 or 1.")
-    weights = tally.table()
-    if not study.by and _is_lopsided(weights, (prior.log() + log_evidence).softmax(-1).mean((0, 1))):
-        study.notes.append(
-            "A few queries, where the hypotheses disagree most, set the pooled weights. Read the curve instead."
-        )
-    data = {} if study.by_query else {"curve": _against_posterior(curve.table())}
-    return study.result(pd.concat([weights, tidy(rows)], ignore_index=True), _views("curve" in data), data)
+    rows: list[dict[str, Any]] = []
+    for group in tally.groups():
+        chosen = group.episodes, group.queries
+        estimates = implied_prior(observed[chosen], candidates[chosen], log_evidence[chosen])
+        for name, (value, low, high), true in zip(names, estimates.tolist(), prior.tolist(), strict=True):
+            at = {"hypothesis": name, **group.coordinates}
+            rows.append(at | {"metric": "prior", "value": value, "low": low, "high": high})
+            rows.append(at | {"metric": "task_prior", "value": true})
+    weights, priors = tally.table(), tidy(rows)
+    study.notes += _doubts(priors[priors["metric"] == "prior"])
+    if not study.grouping.by and _is_lopsided(weights, (prior.log() + log_evidence).softmax(-1).mean((0, 1))):
+        study.note("A few queries, where the hypotheses disagree most, set the pooled weights. Read the curve instead.")
+    data = {} if study.grouping.by_query else {"curve": _against_posterior(curve.table())}
+    return study.result(pd.concat([weights, priors], ignore_index=True), _views("curve" in data), data)
+
+
+def _doubts(priors: pd.DataFrame) -> Iterator[str]:
+    if priors["value"].isna().any():
+        yield "Where `prior` is NaN, the evidence is so strong that no prior would change the answer."
+    if (priors["low"].isna() & priors["value"].notna()).any():
+        yield "Where `prior` has no interval, the fit ran to its limit: read it as 0 or 1."
 
 
 def _is_lopsided(weights: pd.DataFrame, mean_posterior: Float[Tensor, " hypothesis"]) -> bool:
@@ -110,25 +118,31 @@ def _checked_mixture(task: Task, episodes: Episodes) -> Mixture:
 
 def _normal_equations(
     candidates: Candidates, output: Float[Tensor, "episode query out"]
-) -> Float[Tensor, "episode query term"]:
-    """The weights sum to 1, so regress on each hypothesis's difference from the last."""
-    design = candidates[:, :, :-1] - candidates[:, :, -1:]
-    both = torch.cat([design, (output - candidates[:, :, -1])[:, :, None]], 2)
-    return (design @ both.mT).flatten(2)
+) -> Float[Tensor, "hypothesis episode query term"]:
+    """The weights sum to 1, so regress on each hypothesis's difference from the last.
+
+    Each hypothesis gets the equations with the list rotated to put it first, so one rule serves them all.
+    """
+    equations = []
+    for first in range(candidates.shape[2]):
+        rotated = candidates.roll(-first, 2)
+        design = rotated[:, :, :-1] - rotated[:, :, -1:]
+        both = torch.cat([design, (output - rotated[:, :, -1])[:, :, None]], 2)
+        equations.append((design @ both.mT).flatten(2))
+    return torch.stack(equations)
 
 
 @cache
-def _weight(index: int, n_hypotheses: int) -> Smooth:
-    def solve(totals: Float[Tensor, "*batch term"]) -> Float[Tensor, "*batch"]:
+def _weight(name: str, n_hypotheses: int) -> Metric:
+    def first_weight(totals: Float[Tensor, "*batch term"]) -> Float[Tensor, "*batch"]:
         equations = totals.unflatten(-1, (n_hypotheses - 1, n_hypotheses))
         gram = equations[..., :-1]
         # Where hypotheses agree but for rounding, any weights fit.
         determined = torch.linalg.eigvalsh(gram.detach())[..., 0] > 1e-6
         gram = gram.where(determined[..., None, None], torch.eye(n_hypotheses - 1, dtype=gram.dtype))
-        weights = torch.linalg.solve(gram, equations[..., -1:])[..., 0]
-        return (weights[..., index] if index < n_hypotheses - 1 else 1 - weights.sum(-1)).where(determined, math.nan)
+        return torch.linalg.solve(gram, equations[..., -1:])[..., 0, 0].where(determined, math.nan)
 
-    return Smooth(solve)
+    return Metric(name, Smooth(first_weight))
 
 
 def _against_posterior(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,26 +1,31 @@
 """Attribution patching: a first-order estimate of every patch from one backward pass."""
 
-from collections.abc import Iterable
-
+import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.contrast import Contrast, Direction, Pair
+from mechstat.analysis.engine.contrast import RECOVERED, Contrast, Direction, Pair, Source
 from mechstat.analysis.engine.grouping import By, Queries
-from mechstat.analysis.engine.interventions import PositionSets, Sites, select, sites_of, sweep_views, swept
-from mechstat.analysis.engine.study import Source, Study
+from mechstat.analysis.engine.interventions import Interventions, PositionSets, Sites, interventions
+from mechstat.analysis.engine.study import Request, Study
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import whole_number
 from mechstat.core.task import Task
 from mechstat.results.result import Result
+from mechstat.stats.metrics import Metric
+from mechstat.subject.edits import Region
 from mechstat.subject.sites import Site
 from mechstat.subject.subject import Subject
 
+_EXACT, _ERROR = Metric("exact"), Metric("error")
 
+
+@torch.no_grad()
 def attribution_patch(
     model: Subject,
     task: Task,
-    counterfactual: Source,
+    counterfactual: Source = None,
     site: Sites = "head",
     *,
     by_position: bool | None = None,
@@ -39,47 +44,55 @@ def attribution_patch(
         n_exact: The first this many episodes are also patched exactly. They give `exact`, and `error`: the
             estimate less the exact value on the same episodes. 0 skips the check.
     """
-    study = Study("attribution_patch", model, task, n, seed, episodes, queries, by, default_n=1024)
-    n_exact = min(whole_number("n_exact", n_exact), study.n)
-    interventions = select(study, site, by_position, positions)
-    sites, contrast = sites_of(interventions), Contrast(study, counterfactual, direction)
-    for chunk in contrast.chunks:
-        pair = contrast.run(chunk, sites, sites)
-        estimates = torch.zeros(len(interventions), *pair.change.shape[:2], dtype=torch.float64)
-        for _, chosen in study.query_groups():
-            effects = _first_order_effects(study, pair, sites, chosen)
-            for index, (_, (unit,)) in enumerate(interventions):
-                effect = effects[unit.site]
-                estimates[index, :, chosen.start or 0] = (effect * unit.mask(effect)).flatten(1).sum(1).cpu()
-        checked = (torch.arange(chunk.rows.start, chunk.rows.stop) < n_exact)[:, None]
-        on_checked = pair._replace(change=pair.change * checked[..., None])
-        for (at, units), estimate in zip(interventions, estimates, strict=True):
-            contrast.recovered(pair, at, "recovered", estimate)
-            if checked.any():
-                with torch.no_grad():
-                    moved = contrast.centred(pair.base.patched(units, pair.replacements) - pair.base.prediction)
-                exact = (moved * on_checked.change).sum(-1)
-                contrast.recovered(on_checked, at, "exact", exact)
-                contrast.recovered(on_checked, at, "error", estimate * checked - exact)
-    views = sweep_views(
-        interventions,
+    study = Study("attribution_patch", model, task, Request(n, seed, episodes, queries, by), default_n=1024)
+    n_exact = min(whole_number("n_exact", n_exact), study.sample.n)
+    swept = interventions(study, site, by_position, positions)
+    contrast = Contrast(study, swept.cells, counterfactual, direction)
+    for pair in contrast.pairs(swept.sites, base_sites=swept.sites):
+        chunk, size = pair.chunk, pair.change.square().sum(-1)
+        estimates = _estimates(study, pair, swept)
+        contrast.tally.ratio(chunk, RECOVERED, estimates, size)
+        exactly = (chunk.numbers < n_exact)[:, None]
+        if exactly.any():
+            for cells, predictions in pair.base.patched(swept.patches, pair.replacements):
+                exact = (contrast.moved(pair, predictions) * pair.change).sum(-1)
+                contrast.tally.ratio(chunk, _EXACT, exact * exactly, size * exactly, cells)
+                contrast.tally.ratio(chunk, _ERROR, (estimates[cells] - exact) * exactly, size * exactly, cells)
+    views = swept.views(
         ("recovered", "exact") if n_exact else ("recovered",),
-        f"Attribution patching by {swept(site)}: {contrast.name}",
+        f"Attribution patching by {swept.name}: {contrast.name}",
         "share recovered (estimate)",
         "A linear estimate. It can be far off where a softmax or a norm saturates: see the metric `error`.",
     )
-    return contrast.result(views, site=swept(site), n_exact=n_exact)
+    return contrast.result(views, site=swept.name, n_exact=n_exact)
 
 
 @torch.enable_grad()
-def _first_order_effects(study: Study, pair: Pair, sites: Iterable[Site], queries: slice) -> dict[Site, Tensor]:
-    """Per site, the gradient of p · (s - b) times the change in activation, summed over its last axis."""
-    nudges = {site: torch.zeros_like(pair.replacements[site], requires_grad=True) for site in sites}
+def _estimates(study: Study, pair: Pair, swept: Interventions) -> Float[Tensor, "cell episode query"]:
+    """Of (p - b) · (s - b). One backward pass serves a whole group of queries, whose first gets the group's sum."""
+    nudges = {site: torch.zeros_like(pair.donated[site], requires_grad=True) for site in swept.sites}
     prediction = pair.base.edited({site: nudge.add for site, nudge in nudges.items()})
-    # Episodes don't interact, so the gradient of the total is each episode's own.
-    total = (study.select(prediction) * pair.change)[:, queries].sum()
-    gradients = torch.autograd.grad(total, list(nudges.values()))
-    return {
-        site: (gradient * (pair.replacements[site] - pair.base.activations[site])).sum(-1, keepdim=True)
-        for site, gradient in zip(nudges, gradients, strict=True)
-    }
+    projected = (prediction.cpu().double() * pair.change).sum(-1)
+    estimates = torch.zeros(len(swept.cells), *projected.shape, dtype=torch.float64)
+    for group in study.grouping.query_groups():
+        # Episodes don't interact, so the gradient of the total is each episode's own.
+        gradients = torch.autograd.grad(projected[:, group.queries].sum(), list(nudges.values()), retain_graph=True)
+        effects = {site: _effects(site, pair, gradient) for site, gradient in zip(nudges, gradients, strict=True)}
+        sums = [_sum_over(region, effects[region.site]) for (region,) in swept.patches]
+        estimates[:, :, group.queries.start or 0] = torch.from_numpy(np.stack(sums))
+    return estimates
+
+
+def _effects(site: Site, pair: Pair, gradient: Tensor) -> Float[np.ndarray, "position head episode"]:
+    """The gradient times the change in activation. A site without heads counts as having one."""
+    effects = (gradient * (pair.donated[site] - pair.base.activations[site])).sum(-1)
+    effects = effects.movedim(site.position_axis, 0).movedim(1, -1)
+    return effects.reshape(len(effects), -1, effects.shape[-1]).cpu().double().numpy()
+
+
+def _sum_over(region: Region, effects: Float[np.ndarray, "position head episode"]) -> Float[np.ndarray, " episode"]:
+    if region.positions is not None:
+        effects = effects[sorted(set(region.positions))]
+    if region.heads is not None:
+        effects = effects[:, region.heads]
+    return effects.sum((0, 1))

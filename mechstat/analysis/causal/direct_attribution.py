@@ -3,13 +3,16 @@
 import torch
 
 from mechstat.analysis.engine.grouping import By, Queries
-from mechstat.analysis.engine.study import Study
+from mechstat.analysis.engine.study import Request, Study, checked
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable
 from mechstat.core.task import Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
+from mechstat.stats.metrics import Metric, root_mean_square
+from mechstat.subject.decomposition import decompose
+from mechstat.subject.graph import Graph
 from mechstat.subject.subject import Subject
 
 
@@ -29,23 +32,22 @@ def direct_attribution(
     For a term c of the output y, `share` is sum(c y) / sum(y²), and the shares sum to 1. `mean` and `rms`
     are the term's own mean (for a scalar output) and size.
     """
-    study = Study("direct_attribution", model, task, n, seed, episodes, queries, by, default_n=2048)
-    tally, centre = Tally(study), task.output.centre
-    for chunk in study.chunks():
-        output = centre(study.predict(chunk.episodes))
-        terms = {name: centre(study.select(term)) for name, term in study.model.contributions(chunk.episodes).items()}
-        stacked = torch.stack(list(terms.values()))
-        if (stacked.sum(0) - output).abs().max() > 1e-3 * stacked.abs().max():
+    study = Study("direct_attribution", model, task, Request(n, seed, episodes, queries, by), default_n=2048)
+    names = [*(writer.name for writer in Graph(study.model.shape).writers), "biases"]
+    tally, centre = Tally(study, [{"component": name} for name in names]), task.output.centre
+    for chunk in study.sample:
+        prediction, parts = decompose(study.model, chunk.episodes, study.queries)
+        output = centre(checked(prediction))
+        terms = centre(torch.stack([parts[name] for name in names]).cpu().double())
+        if (terms.sum(0) - output).abs().max() > 1e-3 * terms.abs().max():
             raise Unavailable(
                 "The components don't sum to this model's output: a hook, or a part that mechstat doesn't "
                 "know, also writes to the stream. Use path_patch for direct effects."
             )
-        for name, term in terms.items():
-            at = {"component": name}
-            tally.projection(chunk, at, "share", term, output)
-            tally.rms(chunk, at, "rms", term)
-            if task.output.width == 1:
-                tally.mean(chunk, at, "mean", term[..., 0])
+        tally.slope(chunk, Metric("share"), terms, output)
+        tally.mean_square(chunk, root_mean_square("rms"), terms)
+        if task.output.width == 1:
+            tally.mean(chunk, Metric("mean"), terms[..., 0])
     chart = Chart(
         kind="dots",
         title="Direct attribution of the output",

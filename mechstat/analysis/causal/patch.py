@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from mechstat.analysis.engine.contrast import Contrast, Direction
+from mechstat.analysis.engine.contrast import Contrast, Direction, Source
 from mechstat.analysis.engine.grouping import By, Queries
-from mechstat.analysis.engine.interventions import PositionSets, Sites, select, sites_of, sweep_views, swept
-from mechstat.analysis.engine.study import Source, Study
+from mechstat.analysis.engine.interventions import PositionSets, Sites, interventions
+from mechstat.analysis.engine.study import Request, Study
 from mechstat.core.episodes import Episodes
-from mechstat.core.task import Task
+from mechstat.core.task import (
+    Task,
+)
 from mechstat.results.result import Result
 from mechstat.subject.components import Component
 from mechstat.subject.subject import Subject
@@ -19,7 +21,7 @@ from mechstat.subject.subject import Subject
 def patch(
     model: Subject,
     task: Task,
-    counterfactual: Source,
+    counterfactual: Source = None,
     site: Sites = "head",
     *,
     by_position: bool | None = None,
@@ -39,6 +41,7 @@ def patch(
 
     Args:
         counterfactual: A name from the task, a function of (episodes, rng), or Episodes to pair with `episodes`.
+            By default, the task's first.
         site: "head" (its `hook_z`), "q", "k", "v", "pattern", "resid_pre", "resid_mid", "resid_post",
             "attn_out" or "mlp_out". A list sweeps each in turn.
         by_position: Patch one position at a time. The default is no for heads' sites, and yes for the rest.
@@ -46,18 +49,16 @@ def patch(
         together: Patch these components at once, in the place of a sweep.
         direction: "denoising" swaps the roles, and runs the counterfactual with an activation from the base.
     """
-    study = Study("patch", model, task, n, seed, episodes, queries, by, default_n=512)
-    interventions = select(study, site, by_position, positions, together)
-    contrast = Contrast(study, counterfactual, direction)
-    for chunk in contrast.chunks:
-        pair = contrast.run(chunk, sites_of(interventions))
-        for at, units in interventions:
-            contrast.record(pair, at, pair.base.patched(units, pair.replacements))
-    views = sweep_views(
-        interventions,
+    study = Study("patch", model, task, Request(n, seed, episodes, queries, by), default_n=512)
+    swept = interventions(study, site, by_position, positions, together)
+    contrast = Contrast(study, swept.cells, counterfactual, direction)
+    for pair in contrast.pairs(swept.sites):
+        for cells, predictions in pair.base.patched(swept.patches, pair.replacements):
+            contrast.record(pair, cells, predictions)
+    views = swept.views(
         ("recovered",),
-        f"Patching by {swept(site, together)}: {contrast.name}",
+        f"Patching by {swept.name}: {contrast.name}",
         "share recovered",
         "1 means that this activation alone carries the whole change in output, and 0 that it carries none.",
     )
-    return contrast.result(views, site=swept(site, together))
+    return contrast.result(views, site=swept.name)

@@ -1,22 +1,24 @@
 """Path patching: how much of a component's effect travels straight to one receiver?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from mechstat.analysis.engine.contrast import Contrast, Direction, Pair
+from mechstat.analysis.causal.paths import Receiver, Sender, receivers_of, senders_of
+from mechstat.analysis.engine.contrast import Contrast, Direction, Pair, Source
 from mechstat.analysis.engine.grouping import By, Queries
-from mechstat.analysis.engine.interventions import PositionSets, select, sites_of, sweep_views
-from mechstat.analysis.engine.study import Source, Study
+from mechstat.analysis.engine.interventions import Interventions, PositionSets
+from mechstat.analysis.engine.study import Request, Study
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import choose, require
-from mechstat.core.outputs import Prediction
+from mechstat.core.errors import require
 from mechstat.core.task import Task
 from mechstat.results.result import Result
-from mechstat.subject.components import Component, Unit, resolve, splice
-from mechstat.subject.sites import Site
+from mechstat.subject.edits import Constant, Edit, confined, constants
+from mechstat.subject.graph import Graph
+from mechstat.subject.reruns import Patch, Patched
+from mechstat.subject.sites import EMBEDDING, Site
 from mechstat.subject.subject import Subject
 
 
@@ -24,9 +26,9 @@ from mechstat.subject.subject import Subject
 def path_patch(
     model: Subject,
     task: Task,
-    counterfactual: Source,
-    sender: str | Sequence[Component] = "head",
-    receiver: Component | Sequence[Component] | None = None,
+    counterfactual: Source = None,
+    sender: Sender = "head",
+    receiver: Receiver = None,
     *,
     through_mlps: bool = False,
     positions: PositionSets = None,
@@ -43,62 +45,68 @@ def path_patch(
     is exact under post-LayerNorm too.
 
     Args:
-        sender: "head", "attn_out" or "mlp_out" sweeps all that precede the receiver. Components send together.
-        receiver: One or more components with the site "head", "q", "k", "v", "pattern" or "mlp_out".
-            By default, the model's output.
+        sender: "head", "attn_out", "mlp_out" or "embedding", or a list of these, sweeps all that precede the
+            receiver. Components send together.
+        receiver: "q", "k", "v", "pattern", "head" or "mlp_out", or a list of these, sweeps all of that kind and
+            adds a `receiver` column. Components at such sites receive together. By default, the model's output.
         through_mlps: Let the MLPs in between respond, so that only paths through other heads are cut.
         positions: Send from each of these in turn, as in `patch`. By default, from all at once.
     """
-    study = Study("path_patch", model, task, n, seed, episodes, queries, by, default_n=512)
-    named = [receiver] if isinstance(receiver, Component | str) else list(receiver or [])
-    receivers = [resolve(component, study.model, study.layout) for component in named]
-    for unit in receivers:
-        choose("receiver's site", unit.site.kind, ("z", "q", "k", "v", "pattern", "mlp_out"))
-    if isinstance(sender, str):
-        sender = choose("sender", sender, ("head", "attn_out", "mlp_out"))
-        senders = select(study, sender, positions is not None, positions)
-    else:
-        senders = select(study, "head", None, positions, sender)
-        require(
-            all(unit.site.kind not in ("q", "k", "v", "pattern") for unit in senders[0].units),
-            'A sender must write to the residual stream. For a head, name its output: Component("head", ...).',
-        )
-    if receivers:
-        # A head's own q, k and v come before its output, so this also keeps a layer from sending to itself.
-        last = max(unit.site.order for unit in receivers)
-        senders = [s for s in senders if all(unit.site.order < last for unit in s.units)]
-        require(senders, "No such sender comes before the receiver. Choose a receiver in a later layer.")
+    study = Study("path_patch", model, task, Request(n, seed, episodes, queries, by), default_n=512)
+    senders, receivers = senders_of(study, sender, positions), receivers_of(study, receiver)
+    # For each sender, the receivers that come after it. The output comes after all.
+    reached = [
+        [index for index, regions in enumerate(receivers.patches) if _precedes(sending, regions)]
+        for sending in senders.patches
+    ]
+    paths = [(start, end) for start, ends in enumerate(reached) for end in ends]
+    require(paths, "No such sender comes before the receiver. Choose a receiver in a later layer.")
+    cells = [senders.cells[start] | receivers.cells[end] for start, end in paths]
+    cell_of = {path: index for index, path in enumerate(paths)}
 
-    kinds = [kind for kind in ("z", "mlp_out") if kind in model.site_kinds() and (kind == "z" or not through_mlps)]
-    frozen = [Site(kind, layer) for layer in range(model.cfg.n_layers) for kind in kinds]
-    contrast = Contrast(study, counterfactual, direction)
-    for chunk in contrast.chunks:
-        pair = contrast.run(chunk, sites_of(senders), frozen)
-        for at, units in senders:
-            contrast.record(pair, at, _along_path(pair, units, receivers, frozen))
-    origin = sender if isinstance(sender, str) else senders[0].coordinates["components"]
-    target = " + ".join(map(str, named)) or "the output"
-    views = sweep_views(
-        senders,
+    between = [site for site in Graph(model.shape).writers_at if site != EMBEDDING]
+    frozen = [site for site in between if not (through_mlps and site.kind == "mlp_out")]
+    contrast = Contrast(study, cells, counterfactual, direction)
+    for pair in contrast.pairs(senders.sites, base_sites=frozen):
+        for start, ends in enumerate(reached):
+            receiving = [receivers.patches[end] for end in ends]
+            for indices, predictions in _along_paths(pair, senders.patches[start], receiving, frozen):
+                contrast.record(pair, [cell_of[start, ends[index]] for index in indices], predictions)
+
+    if model.shape.has_mlps and not through_mlps:
+        study.note("The MLPs in between are frozen, like the heads. Pass through_mlps=True to let them respond.")
+    views = Interventions(senders.name, cells, []).views(
         ("recovered",),
-        f"Paths from {origin} to {target}: {contrast.name}",
+        f"Paths from {senders.name} to {receivers.name}: {contrast.name}",
         "share recovered",
         "The share of the change that goes from this sender to the receiver with no head in between.",
     )
-    return contrast.result(views, sender=origin, receiver=target, through_mlps=through_mlps)
+    return contrast.result(views, sender=senders.name, receiver=receivers.name, through_mlps=through_mlps)
 
 
-def _along_path(pair: Pair, senders: Sequence[Unit], receivers: Sequence[Unit], frozen: Sequence[Site]) -> Prediction:
+def _precedes(sending: Patch, receiving: Patch) -> bool:
+    """A head's own q, k and v come before its output, so this also keeps a layer from sending to itself."""
+    return not receiving or max(region.site for region in sending) < max(region.site for region in receiving)
+
+
+def _along_paths(pair: Pair, sending: Patch, receivers: Sequence[Patch], frozen: Sequence[Site]) -> Iterator[Patched]:
+    """One run with all else frozen shows what every receiver would compute. Each is then patched with that."""
+    if not receivers:
+        return
+    first = min(region.site for region in sending)
+    held = {site: pair.base.activations[site] for site in frozen if not site < first}
+    edits = constants(held)
+    for site, send in confined(pair.replacements, sending).items():
+        edits[site] = Constant(send(held[site])) if site in held else send
     received: dict[Site, Tensor] = {}
-    held: Mapping[Site, Tensor] = {site: pair.base.activations[site] for site in frozen}
 
-    def edit(site: Site, activation: Tensor) -> Tensor:
+    def receive(site: Site, then: Edit | None, activation: Tensor) -> Tensor:
         received[site] = activation
-        sending = [unit for unit in senders if unit.site == site]
-        activation = held.get(site, activation)
-        return splice(activation, pair.replacements[site], sending) if sending else activation
+        return activation if then is None else then(activation)
 
-    first = min(unit.site.order for unit in senders)
-    sites = {*(site for site in frozen if site.order > first), *(unit.site for unit in (*senders, *receivers))}
-    direct = pair.base.edited({site: partial(edit, site) for site in sites})
-    return pair.base.patched(receivers, received) if receivers else direct
+    sites = {region.site for regions in receivers for region in regions}
+    direct = pair.base.edited(edits | {site: partial(receive, site, edits.get(site)) for site in sites})
+    if sites:
+        yield from pair.base.patched(receivers, constants(received))
+    else:
+        yield Patched([0], direct[None])

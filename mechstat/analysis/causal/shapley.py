@@ -8,20 +8,23 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.causal.ablate import METHODS, Method, with_replacements
 from mechstat.analysis.engine.grouping import By, Queries
-from mechstat.analysis.engine.study import Study
+from mechstat.analysis.engine.replacements import EPISODES_FOR_MEANS, Method, ablation
+from mechstat.analysis.engine.study import Request, Study, checked
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import choose, require
+from mechstat.core.errors import require
 from mechstat.core.task import Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
-from mechstat.subject.components import Component, Unit, resolve
+from mechstat.stats.metrics import Metric
+from mechstat.subject.components import Component, resolve
+from mechstat.subject.edits import Region
 from mechstat.subject.subject import Subject
-from mechstat.transformer.reruns import reruns
 
 MAX_HEADS = 12
+
+_SHAPLEY, _ADDITIVITY, _LOSS_CHANGE = Metric("shapley"), Metric("additivity"), Metric("loss_change")
 
 
 @torch.no_grad()
@@ -31,6 +34,7 @@ def shapley(
     layer: int = 0,
     method: Method = "mean",
     *,
+    n_mean: int = EPISODES_FOR_MEANS,
     n: int | None = None,
     seed: int = 0,
     episodes: Episodes | None = None,
@@ -41,29 +45,31 @@ def shapley(
 
     `additivity`, in a row with no head, is the share of the output's variation across the subsets that a sum
     of one term per head explains: 1 if heads vote independently. `data["subsets"]` has each `loss_change`.
+    `method` and `n_mean` are those of `ablate`.
     """
-    study = Study("shapley", model, task, n, seed, episodes, queries, by, default_n=512)
-    site, n_heads = resolve(Component("head", layer), study.model, study.layout).site, model.cfg.n_heads
+    study = Study("shapley", model, task, Request(n, seed, episodes, queries, by), default_n=512)
+    site, n_heads = resolve(Component("head", layer), study.model.shape, study.layout).site, model.shape.n_heads
     require(
         n_heads <= MAX_HEADS, f"{n_heads} heads have too many subsets (the limit is {MAX_HEADS} heads). Use ablate."
     )
-    name = choose("method", method, METHODS)
-    ablated = torch.tensor(list(product((0.0, 1.0), repeat=n_heads)), dtype=torch.float64)
-    subsets = [row.nonzero()[:, 0].tolist() for row in ablated]
-    tally, per_subset = Tally(study), Tally(study)
+    replacement, meta = ablation(study, [site], method, n_mean)
+    member = torch.tensor(list(product((0.0, 1.0), repeat=n_heads)), dtype=torch.float64)
+    subsets = [tuple(row.nonzero()[:, 0].tolist()) for row in member[1:]]
+    patches = [[Region(site, heads)] for heads in subsets]
+    tally = Tally(study, [*({"layer": site.layer, "head": head} for head in range(n_heads)), {"layer": site.layer}])
+    per_subset = Tally(study, [{"ablated": " ".join(f"H{head}" for head in heads)} for heads in subsets])
 
-    for chunk, replacements in with_replacements(study, name, [site]):
-        base, targets = reruns(model, chunk.episodes), study.select(chunk.episodes.targets)
-        runs = (base.patched([Unit(site, head) for head in heads], replacements) for heads in subsets)
-        outputs = torch.stack([study.finite(study.select(run)) for run in runs])
-        losses = torch.stack([task.output.loss(output, targets) for output in outputs])
-        for head in range(n_heads):
-            tally.mean(chunk, {"layer": site.layer, "head": head}, "shapley", _shapley_value(head, ablated, losses))
-        tally.ratio(
-            chunk, {"layer": site.layer}, "additivity", *_additive_variance(ablated, task.output.centre(outputs))
-        )
-        for heads, loss in zip(subsets[1:], losses[1:], strict=True):
-            per_subset.mean(chunk, {"ablated": " ".join(f"H{head}" for head in heads)}, "loss_change", loss - losses[0])
+    for chunk, base, edits in replacement:
+        # The first subset is the empty one, which is the base run.
+        outputs = checked(base.prediction).repeat(len(member), 1, 1, 1)
+        for indices, predictions in base.patched(patches, edits):
+            outputs[1:][indices] = checked(predictions)
+        losses = study.scores(outputs, chunk.episodes)["loss"]
+        values = torch.stack([_shapley_value(head, member, losses) for head in range(n_heads)])
+        tally.mean(chunk, _SHAPLEY, values, slice(n_heads))
+        additive, whole = _additive_variance(member, task.output.centre(outputs))
+        tally.ratio(chunk, _ADDITIVITY, additive[None], whole, [n_heads])
+        per_subset.mean(chunk, _LOSS_CHANGE, losses[1:] - losses[0])
 
     chart = Chart(
         kind="dots",
@@ -74,7 +80,7 @@ def shapley(
         axes=("layer", "head"),
         baseline=(0, 0),
     )
-    return study.result(tally.table(), {"dots": chart}, {"subsets": per_subset.table()}, method=name)
+    return study.result(tally.table(), {"dots": chart}, {"subsets": per_subset.table()}, **meta)
 
 
 def _shapley_value(

@@ -1,33 +1,42 @@
 """What the patching methods share: a pair of runs, and how far a patch moves one towards the other."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mechstat.analysis.engine.records import name_of
+from mechstat.analysis.engine.offers import offered
+from mechstat.analysis.engine.sample import Chunk
 from mechstat.analysis.engine.scatter import Scatter
-from mechstat.analysis.engine.study import Chunk, Source, Study
-from mechstat.analysis.engine.tally import Coordinates, Tally
+from mechstat.analysis.engine.study import Predictions, Study, checked
+from mechstat.analysis.engine.tally import Cells, Coordinates, Tally
+from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose
 from mechstat.core.outputs import Prediction
-from mechstat.core.task import predictors
+from mechstat.core.task import Counterfactual, predictors
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
-from mechstat.stats import intervals
+from mechstat.stats.metrics import Metric, root_mean_square
+from mechstat.subject.edits import Edits, constants
+from mechstat.subject.reruns import Reruns
 from mechstat.subject.sites import Site
-from mechstat.transformer.reruns import Reruns, reruns
 
+#: A name from `task.counterfactuals()`, such a function, or the episodes to pair with `episodes=`.
+Source = str | Counterfactual | Episodes | None
 Direction = Literal["noising", "denoising"]
 
+RECOVERED = Metric("recovered")
+_RMS_CHANGE, _SLOPE_ON_BAYES = root_mean_square("rms_change"), Metric("slope_on_bayes")
+_MODEL, _BAYES = [0], [1]
 # A change of output this small, relative to the output, is float32 rounding.
 _ROUNDING = 1e-5
 
 
 def without_rounding(change: Prediction, output: Prediction) -> Prediction:
     """Where the output didn't move, its rounding must not count as a change to divide by."""
+    change = change.where(change.isfinite(), math.nan)
     rounding = _ROUNDING * output.nan_to_num(0, 0, 0).abs().max().item()
     return change.masked_fill(change.abs().amax(-1, keepdim=True) <= rounding, 0)
 
@@ -37,59 +46,70 @@ class Pair(NamedTuple):
     #: The run to patch.
     base: Reruns
     #: The other run's activations.
-    replacements: Mapping[Site, Tensor]
+    donated: dict[Site, Tensor]
     #: The other run's output less the base's.
     change: Prediction
 
+    @property
+    def replacements(self) -> Edits:
+        return constants(self.donated)
+
 
 class Contrast:
-    def __init__(self, study: Study, counterfactual: Source, direction: Direction) -> None:
-        self.study, self.name = study, name_of(counterfactual)
+    """`cells` are the coordinates of the patches to be recorded."""
+
+    def __init__(
+        self, study: Study, cells: Sequence[Coordinates], counterfactual: Source, direction: Direction
+    ) -> None:
+        self.study = study
         self.direction = choose("direction", direction, ("noising", "denoising"))
-        self.chunks = study.pairs(counterfactual)
+        self.name, partners = offered(study.task, "counterfactuals", counterfactual)
+        self._sample = study.sample.paired(partners)
         self._bayes = predictors(study.task).get("bayes")
-        self.tally, self._effects, self._scatter = Tally(study), Tally(study), Scatter(study)
+        self.tally = Tally(study, cells)
+        self._effects = Tally(study, [{"predictor": "model"}, {"predictor": "bayes"}])
+        self._scatter = Scatter(study)
 
     @torch.no_grad()
-    def run(self, chunk: Chunk, sites: Iterable[Site], base_sites: Iterable[Site] = ()) -> Pair:
+    def pairs(self, sites: Collection[Site], base_sites: Collection[Site] = ()) -> Iterator[Pair]:
+        """Each chunk's two runs, with replacements at `sites` and the base's activations at `base_sites`."""
         study = self.study
-        patched, donor = (chunk.episodes, chunk.source)[:: 1 if self.direction == "noising" else -1]
-        base = reruns(study.model, patched, base_sites)
-        prediction, replacements = study.model.capture(donor, sites)
-        before = self.centred(base.prediction)
-        change = without_rounding(self.centred(prediction) - before, base.prediction)
-        self._effects.rms(chunk, {"predictor": "model"}, "rms_change", change)
-        if self._bayes is not None:
-            answer = study.select(self._bayes(patched))
-            ideal = study.output.centre(study.select(self._bayes(donor)) - answer)
-            ideal = without_rounding(ideal.where(ideal.isfinite(), math.nan), answer)
-            self._effects.rms(chunk, {"predictor": "bayes"}, "rms_change", ideal)
-            self._effects.projection(chunk, {"predictor": "model"}, "slope_on_bayes", change, ideal)
-            self._scatter.add("effect", chunk, ideal, change)
-        return Pair(chunk, base, replacements, change)
+        for chunk in self._sample:
+            patched, donor = chunk.episodes, chunk.partners
+            if self.direction == "denoising":
+                patched, donor = donor, patched
+            base, donated = study.reruns(patched, base_sites), study.capture(donor, sites)
+            change = study.output.centre(checked(donated.prediction) - checked(base.prediction))
+            change = without_rounding(change, base.prediction)
+            self._effects.mean_square(chunk, _RMS_CHANGE, change[None], _MODEL)
+            self._set_beside_bayes(chunk, patched, donor, change)
+            yield Pair(chunk, base, donated.activations, change)
 
-    def centred(self, prediction: Prediction) -> Prediction:
-        return self.study.output.centre(self.study.finite(self.study.select(prediction)))
+    def moved(self, pair: Pair, patched: Predictions) -> Predictions:
+        return self.study.output.centre(checked(patched - pair.base.prediction))
 
-    def record(self, pair: Pair, at: Coordinates, patched: Prediction) -> None:
-        moved = self.centred(patched - pair.base.prediction)
-        self.recovered(pair, at, "recovered", (moved * pair.change).sum(-1))
-        self.tally.rms(pair.chunk, at, "rms_change", moved)
+    def record(self, pair: Pair, cells: Cells, patched: Predictions) -> None:
+        moved = self.moved(pair, patched)
+        self.tally.slope(pair.chunk, RECOVERED, moved, pair.change, cells)
+        self.tally.mean_square(pair.chunk, _RMS_CHANGE, moved, cells)
 
-    def recovered(self, pair: Pair, at: Coordinates, metric: str, projected: Tensor) -> None:
-        """`projected` is (p - b) · (s - b) per query, or summed over queries in its first column."""
-        self.tally.add(
-            pair.chunk, at, metric, intervals.ratio, torch.stack([projected, pair.change.square().sum(-1)], -1)
-        )
+    def _set_beside_bayes(self, chunk: Chunk, patched: Episodes, donor: Episodes, change: Prediction) -> None:
+        if self._bayes is None:
+            return
+        before, after = self.study.at_queries(self._bayes(patched)), self.study.at_queries(self._bayes(donor))
+        ideal = without_rounding(self.study.output.centre(after - before), before)
+        self._effects.mean_square(chunk, _RMS_CHANGE, ideal[None], _BAYES)
+        self._effects.slope(chunk, _SLOPE_ON_BAYES, change[None], ideal, _MODEL)
+        self._scatter.add("effect", chunk, ideal, change)
 
     def result(self, views: dict[str, Chart], **meta: Any) -> Result:
         study, effect = self.study, self._effects.table()
         size = effect[effect["metric"] == "rms_change"].groupby("predictor")["value"].max()
         unmoved = bool(size["model"] == 0)
         if unmoved:
-            study.notes.append(f"{self.name} leaves the model's output unmoved, so `recovered` is undefined.")
-        elif "bayes" in size and not study.by:
-            study.notes.append(
+            study.note(f"{self.name} leaves the model's output unmoved, so `recovered` is undefined.")
+        elif "bayes" in size and not study.grouping.by:
+            study.note(
                 f"{self.name} moves the model's {study.output.quantity} by {size['model']:.3g} "
                 f"and Bayes's by {size['bayes']:.3g} (root mean square)."
             )

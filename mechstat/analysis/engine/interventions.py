@@ -4,94 +4,107 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+from mechstat.analysis.engine.grouping import as_list
 from mechstat.analysis.engine.study import Study
 from mechstat.core.errors import require
 from mechstat.results.chart import Chart
-from mechstat.subject.components import Component, Positions, Unit, resolve, resolve_positions, site_kind
-from mechstat.subject.sites import Site
+from mechstat.subject.components import Component, Positions, resolve, resolve_positions, site_kind
+from mechstat.subject.edits import Region
+from mechstat.subject.layout import Layout
+from mechstat.subject.reruns import Patch
+from mechstat.subject.sites import KINDS, Site
 
 Sites = str | Sequence[str]
 #: Each entry is one intervention: a position, a list of positions or a named group.
 PositionSets = int | str | slice | Sequence[Positions] | None
 
+_FINEST_FIRST = ("position", "receiver", "head", "layer", "sender")
+_MOST_DOTS = 48
 
-class Intervention(NamedTuple):
+
+class Interventions(NamedTuple):
+    #: What they cover, for a title and the record.
+    name: str
+    #: The coordinates of each patch.
+    cells: list[dict[str, Any]]
+    patches: list[Patch]
+
+    @property
+    def sites(self) -> set[Site]:
+        return {region.site for patch in self.patches for region in patch}
+
+    def views(self, metrics: tuple[str, ...], title: str, value_title: str, caption: str) -> dict[str, Chart]:
+        """A heatmap of the first metric where there is a grid, and dots with intervals where there are few."""
+        first = self.cells[0]
+        shared: dict[str, Any] = {"title": title, "value_title": value_title, "caption": caption}
+        by_position = isinstance(first.get("position"), int)
+        # The two finest coordinates make the grid, and any others make panels.
+        finest = [name for name in _FINEST_FIRST if name in first and (by_position or name != "position")]
+        views = {}
+        if len(finest) > 1:
+            views["heatmap"] = Chart(kind="heatmap", axes=tuple(finest[:2]), metrics=metrics[:1], **shared)
+        if len(self.cells) <= _MOST_DOTS or not (views and finest[0] in ("position", "receiver")):
+            views["dots"] = Chart(kind="dots", axes=tuple(first), metrics=metrics, baseline=(0, 0), **shared)
+        return views
+
+
+class Place(NamedTuple):
     coordinates: dict[str, Any]
-    units: tuple[Unit, ...]
+    positions: tuple[int, ...] | None
 
 
-def select(
+def interventions(
     study: Study,
     site: Sites,
     by_position: bool | None,
     positions: PositionSets,
     together: Sequence[Component] | None = None,
-) -> list[Intervention]:
+) -> Interventions:
+    """From the arguments of `patch`."""
     if together is not None:
         alone = site == "head" and by_position is None and positions is None
         require(alone, "together= names its own sites and positions. Leave out site, by_position and positions.")
-        components = [together] if isinstance(together, Component) else list(together)
-        require(components, "together= is empty. Name at least one mechstat.Component.")
-        units = tuple(resolve(component, study.model, study.layout) for component in components)
-        return [Intervention({"components": " + ".join(map(str, components))}, units)]
+        return _together(study, [together] if isinstance(together, Component) else list(together))
 
     require(positions is None or by_position is not False, "positions= and by_position=False contradict each other.")
-    names: list[Any] = list(site) if isinstance(site, list | tuple) else [site]
+    shape, names = study.model.shape, as_list(site)
     require(names, "site= is empty. Name at least one.")
-    kinds = {site_kind(study.model, name): name for name in names}
-    per_head = {Site(kind, 0).head_axis is not None for kind in kinds}
-    require(len(per_head) == 1, "Sites with heads and sites without them need separate calls.")
-    heads = range(study.model.cfg.n_heads) if True in per_head else [None]
-    places = _places(study, positions, not per_head.pop() if by_position is None else by_position)
+    kinds = {site_kind(shape, name): name for name in names}
+    with_heads = [KINDS[kind].head_axis is not None for kind in kinds]
+    require(len(set(with_heads)) == 1, "Sites with heads and sites without them need separate calls.")
+    heads = range(shape.n_heads) if with_heads[0] else [None]
+    where = places(study.layout, positions, not with_heads[0] if by_position is None else by_position)
 
-    interventions = []
-    for kind, layer, head, (label, chosen) in product(kinds, range(study.model.cfg.n_layers), heads, places):
-        coordinates = {
-            "site": None if isinstance(site, str) else kinds[kind],
-            "layer": layer,
-            "head": head,
-            "position": label,
-        }
-        coordinates = {name: value for name, value in coordinates.items() if value is not None}
-        interventions.append(Intervention(coordinates, (Unit(Site(kind, layer), head, chosen),)))
-    return interventions
+    found = Interventions(", ".join(names), [], [])
+    for kind, layer, head, place in product(kinds, range(shape.n_layers), heads, where):
+        cell = {"site": None if isinstance(site, str) else kinds[kind], "layer": layer, "head": head}
+        found.cells.append({name: value for name, value in cell.items() if value is not None} | place.coordinates)
+        found.patches.append([Region(Site(kind, layer), None if head is None else (head,), place.positions)])
+    return found
 
 
-def _places(study: Study, positions: PositionSets, by_position: bool) -> list[tuple[Any, tuple[int, ...] | None]]:
-    if positions is None:
-        return [(p, (p,)) for p in range(study.layout.n_positions)] if by_position else [(None, None)]
-    if isinstance(positions, slice):
-        positions = range(study.layout.n_positions)[positions]
-    listed = positions.tolist() if hasattr(positions, "tolist") else positions
-    entries = list(listed) if isinstance(listed, Iterable) and not isinstance(listed, str) else [listed]
-    entries = [entry.tolist() if hasattr(entry, "tolist") else entry for entry in entries]
+def _together(study: Study, components: list[Component]) -> Interventions:
+    require(components, "together= is empty. Name at least one mechstat.Component.")
+    regions = [resolve(component, study.model.shape, study.layout) for component in components]
+    return Interventions("components", [{"components": " + ".join(map(str, components))}], [regions])
+
+
+def places(layout: Layout, positions: PositionSets, by_position: bool) -> list[Place]:
+    if positions is None and not by_position:
+        return [Place({}, None)]
+    if positions is None or isinstance(positions, slice):
+        positions = range(layout.n_positions)[positions or slice(None)]
+    listed = _plain(positions)
+    several = isinstance(listed, Iterable) and not isinstance(listed, str)
+    entries = [_plain(entry) for entry in listed] if several else [listed]
     require(entries, "positions= is empty. Name at least one.")
-    resolved = [resolve_positions(entry, study.layout) for entry in entries]
+    resolved = [resolve_positions(entry, layout) for entry in entries]
     if all(isinstance(entry, int) for entry in entries):
-        return [(chosen[0], chosen) for chosen in dict.fromkeys(resolved)]
-    return list({str(entry): chosen for entry, chosen in zip(entries, resolved, strict=True)}.items())
+        labels: list[Any] = [chosen[0] for chosen in resolved]
+    else:
+        labels = [str(entry) for entry in entries]
+    return [Place({"position": label}, chosen) for label, chosen in dict(zip(labels, resolved, strict=True)).items()]
 
 
-def swept(site: Sites, together: Sequence[Component] | None = None) -> str:
-    """What a sweep covers, for its title and its record."""
-    return "components" if together is not None else site if isinstance(site, str) else ", ".join(site)
-
-
-def sites_of(interventions: Sequence[Intervention]) -> set[Site]:
-    return {unit.site for intervention in interventions for unit in intervention.units}
-
-
-def sweep_views(
-    interventions: Sequence[Intervention], metrics: tuple[str, ...], title: str, value_title: str, caption: str
-) -> dict[str, Chart]:
-    """A heatmap of the first metric where there is a grid, and dots with intervals where there are few."""
-    coordinates = interventions[0].coordinates
-    shared: dict[str, Any] = {"title": title, "value_title": value_title, "caption": caption}
-    views = {}
-    across = "position" if isinstance(coordinates.get("position"), int) else "head" if "head" in coordinates else None
-    if across:
-        down = "head" if across == "position" and "head" in coordinates else "layer"
-        views["heatmap"] = Chart(kind="heatmap", axes=(across, down), metrics=metrics[:1], **shared)
-    if across != "position" or len(interventions) <= 48:
-        views["dots"] = Chart(kind="dots", axes=tuple(coordinates), metrics=metrics, baseline=(0, 0), **shared)
-    return views
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

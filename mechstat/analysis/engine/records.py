@@ -7,13 +7,20 @@ import numpy as np
 import pandas as pd
 
 from mechstat.core.episodes import Episodes
-from mechstat.core.task import (
-    Predictor,
-    Task,
-)
+from mechstat.core.task import Predictor, Task
 from mechstat.core.version import __version__
 from mechstat.results.result import MEASURE_COLUMNS
 from mechstat.subject.subject import Subject
+
+
+def warnings(model: Subject, task: Task) -> Iterator[str]:
+    """What about the model changes the meaning of any result."""
+    if model.has_hooks():
+        yield "The model ran with hooks attached."
+    if replaced := model.backend.replaced_modules():
+        yield f"The model ran with replaced or overridden modules: {', '.join(replaced)}."
+    if not model.shape.causal and task.form.unseen(0):
+        yield "This model's attention is bidirectional, so it can see what its queries must not."
 
 
 def caveats(table: pd.DataFrame) -> Iterator[str]:
@@ -41,11 +48,23 @@ def name_of(thing: object) -> str:
     return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
 
 
-def tidy(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    """Rows as a table with the coordinates first. A whole-number coordinate stays one where rows lack it."""
-    table = pd.DataFrame(list(rows))
-    coordinates = [name for name in table.columns if name not in MEASURE_COLUMNS]
-    for name in coordinates:
-        if table[name].isna().any() and all(isinstance(row.get(name, 0), int) for row in rows):
+def coordinate_table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    """A whole-number coordinate stays one where some rows lack it."""
+    table = pd.DataFrame(list(rows), index=range(len(rows)))
+    for name in table:
+        if table[name].isna().any() and all(isinstance(row.get(str(name), 0), int) for row in rows):
             table[name] = table[name].astype("Int64")
+    return table
+
+
+def tidy(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    """Rows as a table with the coordinates first."""
+    table = coordinate_table(rows)
+    coordinates = [name for name in table.columns if name not in MEASURE_COLUMNS]
     return table.reindex(columns=[*coordinates, *MEASURE_COLUMNS]).astype(dict.fromkeys(MEASURE_COLUMNS[1:], float))
+
+
+def fitted_key(coordinates: Mapping[str, Any]) -> Any:
+    """`Result.fitted` is indexed by a row's coordinates, in the table's order. A single one stands bare."""
+    values = tuple(coordinates.values())
+    return values[0] if len(values) == 1 else values

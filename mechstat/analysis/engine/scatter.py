@@ -8,7 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.study import Chunk, Study
+from mechstat.analysis.engine.sample import Chunk
+from mechstat.analysis.engine.study import Study
 from mechstat.core.outputs import Prediction
 from mechstat.core.randomness import rng_for
 
@@ -17,8 +18,8 @@ MAX_POINTS = 2000
 
 def thinned(study: Study, chunk: Chunk, points: Float[Tensor, "point column"], most: int = MAX_POINTS) -> np.ndarray:
     """This chunk's share of the sample."""
-    share = chunk.rows.stop * most // study.n - chunk.rows.start * most // study.n
-    chosen = rng_for(study.seed, "scatter", chunk.rows.start).permutation(len(points))[:share]
+    share = chunk.rows.stop * most // study.sample.n - chunk.rows.start * most // study.sample.n
+    chosen = rng_for(study.sample.seed, "scatter", chunk.rows.start).permutation(len(points))[:share]
     return points.numpy()[chosen]
 
 

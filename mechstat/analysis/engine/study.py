@@ -1,256 +1,165 @@
-"""What the arguments common to all analyses mean: which episodes, which queries, grouped how."""
+"""One call of an analysis: its model, its sample and its grouping, checked once."""
 
-import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
-from itertools import product
 from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.grouping import By, Queries, grouping, levels, query_indices
-from mechstat.analysis.engine.records import caveats, describe
+from mechstat.analysis.engine.grouping import By, Grouping, Queries
+from mechstat.analysis.engine.records import caveats, describe, warnings
+from mechstat.analysis.engine.sample import Sample
 from mechstat.core.devices import check_full_precision
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import Unavailable, choose, require, whole_number
+from mechstat.core.errors import MechstatError, require, whole_number
 from mechstat.core.outputs import Prediction
-from mechstat.core.progress import progress_bar
-from mechstat.core.randomness import rng_for
-from mechstat.core.task import (
-    BLOCK_SIZE,
-    Counterfactual,
-    Predictor,
-    Task,
-    check_declared,
-    check_episodes,
-    sample_blocks,
-    shape_checked,
-)
+from mechstat.core.task import BLOCK_SIZE, Predictor, Task, check_declared, check_episodes, shape_checked
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
-from mechstat.subject.subject import Subject
-from mechstat.transformer.embeddings import Layout
+from mechstat.subject.edits import Capture
+from mechstat.subject.layout import Layout, as_rows
+from mechstat.subject.reruns import Reruns
+from mechstat.subject.sites import Site
+from mechstat.subject.subject import Subject, check_subject
 
-#: A name from `task.counterfactuals()`, such a function, or the episodes to pair with `episodes=`.
-Source = str | Counterfactual | Episodes
+#: One prediction for each of several cells of a table.
+Predictions = Float[Tensor, "cell episode query out"]
 
 MAX_EPISODES = 10_000_000
-_SECONDS_BEFORE_BAR = 1.0
+# The most numbers in one prediction for a chunk, where no model sets the chunk's size.
+_PREDICTION_ELEMENTS = 2**18
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """A few of a study's episodes, and their place among all."""
+class Request(NamedTuple):
+    """The arguments that every analysis takes, as the user gave them."""
 
-    rows: slice
-    episodes: Episodes
-    #: Their counterfactuals, in a study of pairs.
-    paired: Episodes | None = None
-
-    @property
-    def source(self) -> Episodes:
-        assert self.paired is not None
-        return self.paired
-
-
-class Group(NamedTuple):
-    coordinates: dict[str, Any]
-    episodes: Int[Tensor, " episode"]
+    n: int | None = None
+    seed: int = 0
+    episodes: Episodes | None = None
+    queries: Queries = None
+    by: By = None
 
 
 class Study:
-    """Walks through the episodes in chunks, so that memory doesn't grow with their activations.
-
-    `default_n` applies to a task with one query per episode. With more, an eighth as many episodes are drawn.
-    """
+    """`default_n` applies to a task with one query per episode. With more, an eighth as many episodes are drawn."""
 
     def __init__(
-        self,
-        analysis: str,
-        model: Subject | Predictor,
-        task: Task,
-        n: int | None,
-        seed: int,
-        episodes: Episodes | None,
-        queries: Queries,
-        by: By,
-        default_n: int,
+        self, analysis: str, model: Subject | Predictor, task: Task, request: Request, *, default_n: int
     ) -> None:
-        check_declared(task)
-        require(not torch.is_inference_mode_enabled(), "Intervals need gradients. Use no_grad, not inference_mode.")
-        if isinstance(model, Subject):
-            model.check_fits(task)
-            check_full_precision(model.cfg.device)
-        else:
-            plain = not isinstance(model, torch.nn.Module | str) and (callable(model) or hasattr(model, "predict"))
-            require(plain, f"Expected a model from mechstat.load or mechstat.wrap, not {type(model).__name__}.")
-        if episodes is not None:
-            check_episodes(task, episodes)
-            require(n in (None, len(episodes)), "Give n or episodes, not both.")
-            episodes, n = episodes.to("cpu"), len(episodes)
-        elif n is None:
-            n = default_n if task.form.n_queries == 1 else default_n // 8
+        _check_model(model, task)
         self.analysis, self._model, self.task, self.output = analysis, model, task, task.output
-        self.n, self.seed, self._given = whole_number("n", n, 1), whole_number("seed", seed), episodes
-        require(self.n <= MAX_EPISODES, f"n={self.n:,} is past the limit of {MAX_EPISODES:,} episodes.")
-        self.queries = query_indices(queries, task.form.n_queries)
-        self.example = next(self._blocks())[:1]
-        self.by = grouping(by, self.example)
-        self.by_query = "query" in self.by
-        self._latents = {name: self.example.latents[name].new_empty(self.n) for name in self.by if name != "query"}
-        self.notes: list[str] = []
-        if isinstance(model, Subject) and model.has_hooks():
-            self.notes.append("The model ran with hooks attached.")
-        if isinstance(model, Subject) and model.cfg.attention_dir != "causal" and task.form.unseen(0):
-            self.notes.append("This model's attention is bidirectional, so it can see what its queries must not.")
+        sample = _sample(task, request, default_n)
+        first_block = sample.first_block()
+        self.example = first_block[:1]
+        self.sample = replace(sample, chunk_size=self._chunk_size(), title=analysis)
+        self.grouping = Grouping.parse(request.queries, request.by, first_block)
+        #: Picks the chosen queries along an axis of all.
+        self.queries = as_rows(self.grouping.queries)
+        self.notes = list(warnings(model, task)) if isinstance(model, Subject) else []
 
     @property
     def model(self) -> Subject:
-        require(
-            isinstance(self._model, Subject), f"{self.analysis} looks inside a model, and a function has no inside."
-        )
-        assert isinstance(self._model, Subject)
+        if not isinstance(self._model, Subject):
+            raise MechstatError(f"{self.analysis} looks inside a model, and a function has no inside.")
         return self._model
 
     @cached_property
     def layout(self) -> Layout:
         return self.model.layout(self.example)
 
-    @property
+    @cached_property
     def query_positions(self) -> list[int]:
-        positions = range(self.layout.n_positions)[self.layout.queries]
-        return [positions[query] for query in self.queries]
+        return self.layout.query_positions(self.queries)
 
-    def select(self, values: Tensor) -> Tensor:
+    def at_queries(self, values: Tensor) -> Tensor:
         """The chosen queries of an `[episode, query, ...]` tensor, on the CPU, with floats in float64."""
         values = values[:, self.queries].cpu()
         return values.double() if values.is_floating_point() else values
 
     def predict(self, episodes: Episodes) -> Prediction:
-        """The model's predictions at the chosen queries."""
+        """At the chosen queries, by a model or by a function that stands in for one."""
         function: Any = getattr(self._model, "predict", self._model)
-        prediction = self.select(shape_checked(self.task, "the model", function)(episodes))
-        return self.finite(prediction) if isinstance(self._model, Subject) else prediction
+        prediction = self.at_queries(shape_checked(self.task, "the model", function)(episodes))
+        return checked(prediction) if isinstance(self._model, Subject) else prediction
 
-    def finite(self, prediction: Prediction) -> Prediction:
-        # Unlike an estimator's, a model's NaN is a fault, and leaving it out would flatter the model.
-        require(prediction.isfinite().all(), "The model's output holds NaN or infinite values.")
-        return prediction
+    def scores(self, predictions: Predictions, episodes: Episodes) -> dict[str, Float[Tensor, "cell episode query"]]:
+        """The output kind's loss, accuracy and so on, for several predictions of the same episodes."""
+        targets = self.at_queries(episodes.targets).repeat(len(predictions), 1)
+        scores = self.output.metrics(predictions.flatten(0, 1), targets)
+        return {name: values.view(predictions.shape[:3]) for name, values in scores.items()}
 
-    def chunks(self) -> Iterator[Chunk]:
-        return self._walk(None)
+    def capture(self, episodes: Episodes, sites: Iterable[Site]) -> Capture:
+        """Trimmed to the chosen queries."""
+        return self.model.capture(episodes, sites, queries=self.queries, trim=True)
 
-    def pairs(self, counterfactual: Source) -> Iterator[Chunk]:
-        if isinstance(counterfactual, Episodes):
-            require(self._given is not None, "With your own counterfactual episodes, give their bases as episodes=.")
-            require(len(counterfactual) == self.n, f"{len(counterfactual)} counterfactuals for {self.n} episodes.")
-            return self._walk(lambda block, index: counterfactual[index * BLOCK_SIZE :][:BLOCK_SIZE].to("cpu"))
-        change = self.counterfactual(counterfactual)
-        # A copy, in case the function edits its argument.
-        return self._walk(lambda block, index: change(block.copy(), rng_for(self.seed, "pair", index)))
+    def reruns(self, episodes: Episodes, sites: Iterable[Site] = (), trim: bool = True) -> Reruns:
+        return self.model.reruns(episodes, sites, queries=self.queries, trim=trim)
 
-    def counterfactual(self, wanted: str | Counterfactual) -> Counterfactual:
-        return wanted if callable(wanted) else self.offered("counterfactuals", wanted)[1]
-
-    def offered(self, method: str, name: str) -> tuple[str, Any]:
-        """An entry of one of the task's dicts of functions, and its exact name."""
-        functions = getattr(self.task, method)()
-        if not functions:
-            task = type(self.task).__name__
-            raise Unavailable(f"{task} has no {method}. Give it a method {method}(self) that returns a dict of them.")
-        name = choose(f"name in {type(self.task).__name__}.{method}()", name, functions)
-        return name, functions[name]
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
 
     def note_fresh_draws(self, what: str) -> None:
-        if self._given is not None:
-            self.notes.append(f"{what} come from the task's own distribution, whatever that of episodes= is.")
-
-    def other_episodes(self, n: int, purpose: str) -> Iterator[Episodes]:
-        """Chunks of fresh episodes from the task, independent of the study's own."""
-        for block in sample_blocks(self.task, n, self.seed, purpose):
-            yield from (block[start : start + self._chunk_size] for start in range(0, len(block), self._chunk_size))
-
-    @cached_property
-    def _chunk_size(self) -> int:
-        return self._model.chunk_size(self.example) if isinstance(self._model, Subject) else BLOCK_SIZE
-
-    def _blocks(self) -> Iterator[Episodes]:
-        if self._given is None:
-            return sample_blocks(self.task, self.n, self.seed)
-        return (self._given[start : start + BLOCK_SIZE] for start in range(0, self.n, BLOCK_SIZE))
-
-    def _walk(self, pair: Callable[[Episodes, int], Episodes] | None) -> Iterator[Chunk]:
-        bar, began = progress_bar(transient=True), time.monotonic()
-        line = bar.add_task(self.analysis, total=self.n)
-        try:
-            for index, block in enumerate(self._blocks()):
-                offset, sources = index * BLOCK_SIZE, None
-                if pair is not None:
-                    sources = pair(block, index)
-                    check_episodes(self.task, sources)
-                    require(len(sources) == len(block), "A counterfactual must return one episode for each.")
-                for name, values in self._latents.items():
-                    values[offset : offset + len(block)] = block.latents[name].reshape(-1)
-                    levels(name, block.latents[name])
-                for start in range(0, len(block), self._chunk_size):
-                    part = slice(start, min(start + self._chunk_size, len(block)))
-                    rows = slice(offset + part.start, offset + part.stop)
-                    yield Chunk(rows, block[part], None if sources is None else sources[part])
-                    bar.update(line, completed=rows.stop)
-                    if time.monotonic() - began > _SECONDS_BEFORE_BAR:
-                        bar.start()
-        finally:
-            if bar.live.is_started:
-                bar.stop()
-
-    def groups(self) -> list[Group]:
-        """The episodes split by the latents in `by`. Call it after a walk."""
-        groups = []
-        for values in product(*(levels(name, latent) for name, latent in self._latents.items())):
-            coordinates = dict(zip(self._latents, values, strict=True))
-            member = torch.ones(self.n, dtype=torch.bool)
-            for name, value in coordinates.items():
-                member &= self._latents[name] == value
-            if member.any():
-                groups.append(Group(coordinates, member.nonzero()[:, 0]))
-        return groups
-
-    def query_groups(self) -> list[tuple[dict[str, int], slice]]:
-        """The chosen queries, together or each alone."""
-        if not self.by_query:
-            return [({}, slice(None))]
-        return [({"query": query}, slice(i, i + 1)) for i, query in enumerate(self.queries)]
-
-    def cells(self, chunk: Chunk) -> dict[Hashable, tuple[Bool[Tensor, " episode"], slice]]:
-        """The chunk's episodes and queries in each group that `by` makes."""
-        labels = [
-            tuple(values[row].item() for values in self._latents.values())
-            for row in range(chunk.rows.start, chunk.rows.stop)
-        ]
-        members = {label: torch.tensor([other == label for other in labels]) for label in set(labels)}
-        return {
-            (label, queries.start): (member, queries)
-            for label, member in members.items()
-            for _, queries in self.query_groups()
-        }
+        if self.sample.given is not None:
+            self.note(f"{what} come from the task's own distribution, whatever that of episodes= is.")
 
     def result(
         self,
         table: pd.DataFrame,
         views: Mapping[str, Chart],
         data: Mapping[str, pd.DataFrame] | None = None,
+        *,
+        fitted: Any = None,
         **meta: Any,
     ) -> Result:
+        queries = self.grouping.queries
         how = {
-            "n": self.n,
-            "seed": self.seed,
-            "episodes": "sampled" if self._given is None else "given",
-            "queries": "all" if self.queries == list(range(self.task.form.n_queries)) else self.queries,
-            "by": list(self.by),
+            "n": self.sample.n,
+            "seed": self.sample.seed,
+            "episodes": "sampled" if self.sample.given is None else "given",
+            "queries": "all" if queries == list(range(self.task.form.n_queries)) else queries,
+            "by": list(self.grouping.by),
         }
-        described = describe(self.analysis, self._model, self.task)
-        return Result(table, described | how | meta | {"notes": [*self.notes, *caveats(table)]}, views, data or {})
+        notes = [*self.notes, *caveats(table)]
+        meta = describe(self.analysis, self._model, self.task) | how | meta | {"notes": notes}
+        return Result(table, meta, views, data or {}, fitted)
+
+    def _chunk_size(self) -> int:
+        if isinstance(self._model, Subject):
+            return self._model.chunk_size(self.example)
+        per_episode = self.task.form.n_queries * self.output.width
+        return min(BLOCK_SIZE, max(1, _PREDICTION_ELEMENTS // per_episode))
+
+
+def checked(prediction: Tensor) -> Tensor:
+    """A model's output, on the CPU in float64."""
+    # Unlike an estimator's, a model's NaN is a fault, and leaving it out would flatter the model.
+    require(prediction.isfinite().all(), "The model's output holds NaN or infinite values.")
+    return prediction.cpu().double()
+
+
+def _check_model(model: Subject | Predictor, task: Task) -> None:
+    check_declared(task)
+    require(not torch.is_inference_mode_enabled(), "Intervals need gradients. Use no_grad, not inference_mode.")
+    if isinstance(model, Subject):
+        model.check_fits(task)
+        check_full_precision(model.device)
+    elif isinstance(model, torch.nn.Module | str) or not (callable(model) or hasattr(model, "predict")):
+        check_subject(model)
+
+
+def _sample(task: Task, request: Request, default_n: int) -> Sample:
+    n, episodes = request.n, request.episodes
+    if episodes is not None:
+        check_episodes(task, episodes)
+        require(n in (None, len(episodes)), "Give n or episodes, not both.")
+        episodes, n = episodes.to("cpu"), len(episodes)
+    elif n is None:
+        n = default_n if task.form.n_queries == 1 else default_n // 8
+    n = whole_number("n", n, 1)
+    require(n <= MAX_EPISODES, f"n={n:,} is past the limit of {MAX_EPISODES:,} episodes.")
+    return Sample(task, n, whole_number("seed", request.seed), episodes)

@@ -1,131 +1,176 @@
 """Collects each episode's sums as the chunks go by, and turns them into a table with intervals."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechstat.analysis.engine.records import tidy
-from mechstat.analysis.engine.study import Chunk, Study
+from mechstat.analysis.engine.grouping import EpisodeGroup, Group
+from mechstat.analysis.engine.records import coordinate_table
+from mechstat.analysis.engine.sample import Chunk
+from mechstat.analysis.engine.study import Predictions, Study
 from mechstat.core.errors import require
-from mechstat.core.outputs import PerQuery, Prediction
 from mechstat.stats import intervals, ranks
-from mechstat.stats.intervals import Estimator
+from mechstat.stats.metrics import LEFT_OUT_OF_CORRELATION, PEARSON, SPEARMAN, Metric
 
+#: What a cell is about, such as {"layer": 0, "head": 2}.
 Coordinates = Mapping[str, Any]
+#: Some of a tally's cells, by their places in its list.
+Cells = slice | list[int]
+PerCell = Float[Tensor, "cell episode query"]
 
-# Ranks need every point at once. Past this many per row of the table, Spearman uses the first episodes.
+ALL_CELLS = slice(None)
+# Ranks need every point at once. Past this many per cell, Spearman uses the first episodes.
 _MAX_RANKED = 2**20
+# The most numbers that are copied out of a store at once.
+_ESTIMATED_AT_ONCE = 2**20
 
 
-class _Key(NamedTuple):
-    coordinates: tuple[tuple[str, Any], ...]
-    metric: str
+@dataclass
+class _Sums:
+    """One metric's terms. They are allocated once: many small pieces among the activations fragment the heap."""
+
+    values: Float[Tensor, "cell episode query_group term"]
+    #: Only these cells get rows.
+    filled: Bool[Tensor, " cell"]
+
+    def terms(self, cells: Tensor, episodes: Tensor) -> intervals.Terms:
+        return self.values[cells][:, episodes].transpose(0, 1).flatten(1, 2)
+
+
+class _Values(_Sums):
+    """A mean at single queries, at half the memory: its count is 1, or 0 where the value is NaN."""
+
+    def terms(self, cells: Tensor, episodes: Tensor) -> intervals.Terms:
+        values = super().terms(cells, episodes)[..., 0]
+        return _ratio_terms(values, torch.ones_like(values))
+
+
+@dataclass
+class _Points(_Sums):
+    """The points to be ranked, as `[cell, episode, query, out, 2]`."""
+
+    query_groups: list[slice]
+
+    def terms(self, cells: Tensor, episodes: Tensor) -> intervals.Terms:
+        points = self.values[cells][:, episodes[episodes < self.values.shape[1]]]
+        if not points.shape[1]:
+            points = torch.full_like(self.values[cells, :1], math.nan)
+        pairs = (cell[:, queries].flatten(1, 2).unbind(-1) for cell in points for queries in self.query_groups)
+        return torch.stack([ranks.spearman_terms(a, b) for a, b in pairs], 1)
 
 
 class Tally:
-    def __init__(self, study: Study) -> None:
-        self.study = study
-        self._estimators: dict[_Key, Estimator] = {}
-        self._terms: dict[_Key, Float[Tensor, "episode query_group term"]] = {}
-        self._points: dict[_Key, Float[Tensor, "2 episode query out"]] = {}
+    """Every method takes the values of all the cells, or of those in `cells`, as one tensor."""
+
+    def __init__(self, study: Study, cells: Sequence[Coordinates]) -> None:
+        clash = {name for cell in cells for name in cell} & set(study.grouping.by)
+        require(not clash, f"by={clash} would clash with a column of {study.analysis}'s own.")
+        self._study, self._grouping, self._n = study, study.grouping, study.sample.n
+        self._cells = cells
+        # In the order of their rows. A count has no store until there is something to count.
+        self._stores: dict[Metric, _Sums | None] = {}
+        self._labels = {name: like.new_zeros(self._n) for name, like in self._grouping.labels(study.example).items()}
 
     def add(
-        self,
-        chunk: Chunk,
-        at: Coordinates,
-        metric: str,
-        estimator: Estimator,
-        terms: Float[Tensor, "episode query term"],
+        self, chunk: Chunk, metric: Metric, terms: Float[Tensor, "cell episode query term"], cells: Cells = ALL_CELLS
     ) -> None:
-        terms = terms if self.study.by_query else terms.sum(1, keepdim=True)
-        key = _Key(tuple(at.items()), metric)
-        if key not in self._terms:
-            clash = set(at) & set(self.study.by)
-            require(not clash, f"by={clash} would clash with a column of {self.study.analysis}'s own.")
-            # One allocation up front: many small ones among the activations would fragment the heap.
-            self._terms[key] = torch.zeros(self.study.n, *terms.shape[1:], dtype=torch.float64)
-            self._estimators[key] = estimator
-        self._terms[key][chunk.rows] = terms
+        self._keep(_Sums, chunk, metric, terms if self._grouping.by_query else terms.sum(2, keepdim=True), cells)
 
-    def ratio(
-        self,
-        chunk: Chunk,
-        at: Coordinates,
-        metric: str,
-        top: PerQuery,
-        bottom: PerQuery,
-        estimator: Estimator = intervals.ratio,
-    ) -> None:
+    def ratio(self, chunk: Chunk, metric: Metric, top: PerCell, bottom: Tensor, cells: Cells = ALL_CELLS) -> None:
         """The total of `top` over that of `bottom`, leaving out queries where either is NaN."""
-        terms = torch.stack([top, bottom], -1)
-        self.add(chunk, at, metric, estimator, terms.masked_fill(terms.isnan().any(-1, keepdim=True), 0))
+        self.add(chunk, metric, _ratio_terms(top, bottom.expand_as(top)), cells)
 
-    def mean(self, chunk: Chunk, at: Coordinates, metric: str, values: PerQuery) -> None:
-        estimator = intervals.proportion if metric == "accuracy" else intervals.ratio
-        self.ratio(chunk, at, metric, values, torch.ones_like(values), estimator)
+    def mean(self, chunk: Chunk, metric: Metric, values: PerCell, cells: Cells = ALL_CELLS) -> None:
+        if self._grouping.by_query:
+            self._keep(_Values, chunk, metric, values[..., None], cells)
+        else:
+            self.ratio(chunk, metric, values, values.new_ones(()), cells)
 
-    def rms(self, chunk: Chunk, at: Coordinates, metric: str, values: Prediction) -> None:
-        squares = values.square().mean(-1)
-        self.ratio(chunk, at, metric, squares, torch.ones_like(squares), intervals.root_ratio)
+    def mean_square(self, chunk: Chunk, metric: Metric, values: Predictions, cells: Cells = ALL_CELLS) -> None:
+        self.mean(chunk, metric, values.square().mean(-1), cells)
 
-    def projection(self, chunk: Chunk, at: Coordinates, metric: str, a: Prediction, onto: Prediction) -> None:
-        """The slope of `a` on `onto`, through the origin."""
-        self.ratio(chunk, at, metric, (a * onto).sum(-1), onto.square().sum(-1))
+    def slope(self, chunk: Chunk, metric: Metric, a: Predictions, on: Tensor, cells: Cells = ALL_CELLS) -> None:
+        """Of the least-squares line through the origin."""
+        self.ratio(chunk, metric, (a * on).sum(-1), on.square().sum(-1), cells)
 
-    def count(self, chunk: Chunk, at: Coordinates, metric: str, flags: Tensor) -> None:
-        """The number of flagged queries. It gets rows only if there are some."""
-        if flags.any():
-            self.add(chunk, at, metric, intervals.total, flags.double()[..., None])
+    def count(self, chunk: Chunk, metric: Metric, flags: Bool[Tensor, "cell episode query"]) -> None:
+        """The number of flagged queries. A cell gets rows only if it has some."""
+        self._stores.setdefault(metric, None)
+        if flagged := flags.flatten(1).any(1).nonzero()[:, 0].tolist():
+            self.add(chunk, metric, flags[flagged].double()[..., None], flagged)
 
-    def correlations(self, chunk: Chunk, at: Coordinates, a: Prediction, b: Prediction) -> None:
+    def correlations(self, chunk: Chunk, a: Tensor, b: Tensor) -> None:
+        """Of two predictions. One may lack the axis of cells."""
+        a, b = torch.broadcast_tensors(a, b)
         answered = ~(a.isnan() | b.isnan()).any(-1)
-        a, b = self.study.output.paired(a, b)
-        self.add(chunk, at, "pearson", intervals.pearson, intervals.moments(a, b))
-        key = _Key(tuple(at.items()), "spearman")
-        if key not in self._points:
-            n_ranked = min(self.study.n, max(256, _MAX_RANKED // a[0].numel()))
-            self._points[key] = torch.full((2, n_ranked, *a.shape[1:]), math.nan, dtype=torch.float32)
-            self._estimators[key] = ranks.spearman
-            note = f"Spearman's correlation uses the first {n_ranked:,} episodes."
-            if n_ranked < self.study.n and note not in self.study.notes:
-                self.study.notes.append(note)
-        kept = self._points[key][:, chunk.rows]
-        kept.copy_(torch.stack([a, b])[:, : kept.shape[1]])
-        self.count(chunk, at, "left_out_of_correlation", answered & a.isnan().any(-1))
+        a, b = self._study.output.paired(a, b)
+        self.add(chunk, PEARSON, intervals.moments(a, b))
+        ranked = self._points_like(a).values[:, chunk.rows]
+        ranked.copy_(torch.stack([a, b], -1)[:, : ranked.shape[1]])
+        self.count(chunk, LEFT_OUT_OF_CORRELATION, answered & a.isnan().any(-1))
+
+    def groups(self) -> list[Group]:
+        """Of the whole sample, once all of it has been added."""
+        return self._grouping.groups(self._labels, self._n)
 
     def table(self) -> pd.DataFrame:
-        groups, query_groups = self.study.groups(), self.study.query_groups()
-        batches = defaultdict(list)
-        for key, estimator in self._estimators.items():
-            batches[estimator].append(key)
-        estimates = {}
-        for index, group in enumerate(groups):
-            for estimator, keys in batches.items():
-                terms = torch.cat([self._group_terms(key, group.episodes) for key in keys], 1)
-                for key, part in zip(keys, estimator(terms).split(len(query_groups)), strict=True):
-                    estimates[key, index] = part.tolist()
-        places = {at: place for place, at in enumerate(dict.fromkeys(k.coordinates for k in self._estimators))}
-        return tidy(
-            [
-                {**dict(key.coordinates), **group.coordinates, **query, "metric": key.metric}
-                | dict(zip(("value", "low", "high"), estimate, strict=True))
-                for key in sorted(self._estimators, key=lambda key: places[key.coordinates])
-                for index, group in enumerate(groups)
-                for (query, _), estimate in zip(query_groups, estimates[key, index], strict=True)
-            ]
-        )
+        """A row for each cell, metric and group, in that order."""
+        episode_groups = self._grouping.episode_groups(self._labels, self._n)
+        groups = coordinate_table([group.coordinates for group in self.groups()])
+        cells, names, estimates = [], [], []
+        for metric, store in self._stores.items():
+            if store is not None:
+                filled = store.filled.nonzero()[:, 0]
+                cells += filled.tolist()
+                names += [metric.name] * len(filled)
+                estimates += _estimates(metric, store, filled, episode_groups)
+        order = np.argsort(cells, kind="stable")
+        measures = torch.cat(estimates)[order].flatten(0, 1).numpy()
+        parts = [
+            coordinate_table(self._cells).take(np.repeat(np.array(cells)[order], len(groups))),
+            groups.take(np.tile(np.arange(len(groups)), len(order))),
+            pd.DataFrame({"metric": np.repeat(np.array(names)[order], len(groups))}),
+            pd.DataFrame(measures, columns=["value", "low", "high"]),
+        ]
+        return pd.concat([part.reset_index(drop=True) for part in parts], axis=1)
 
-    def _group_terms(self, key: _Key, episodes: Tensor) -> intervals.Terms:
-        if key in self._terms:
-            return self._terms[key][episodes]
-        a, b = self._points[key][:, episodes[episodes < self._points[key].shape[1]]]
-        if not len(a):
-            a = b = a.new_full((1, *a.shape[1:]), math.nan)
-        parts = [(a[:, queries].flatten(1), b[:, queries].flatten(1)) for _, queries in self.study.query_groups()]
-        return torch.stack([ranks.spearman_terms(*part) for part in parts], 1)
+    def _keep(self, kind: type[_Sums], chunk: Chunk, metric: Metric, terms: Tensor, cells: Cells) -> None:
+        store = self._stores.get(metric)
+        if store is None:
+            values = torch.zeros(len(self._cells), self._n, *terms.shape[2:], dtype=torch.float64)
+            store = self._stores[metric] = kind(values, torch.zeros(len(self._cells), dtype=torch.bool))
+        store.values[cells, chunk.rows] = terms.double()
+        store.filled[cells] = True
+        for name, labels in self._grouping.labels(chunk.episodes).items():
+            self._labels[name][chunk.rows] = labels
+
+    def _points_like(self, predictions: Predictions) -> _Sums:
+        if store := self._stores.get(SPEARMAN):
+            return store
+        n_ranked = min(self._n, max(256, _MAX_RANKED // predictions[0, 0].numel()))
+        if n_ranked < self._n:
+            self._study.note(f"Spearman's correlation uses the first {n_ranked:,} episodes.")
+        values = torch.full((len(self._cells), n_ranked, *predictions.shape[2:], 2), math.nan, dtype=torch.float32)
+        query_groups = [group.queries for group in self._grouping.query_groups()]
+        store = self._stores[SPEARMAN] = _Points(values, torch.ones(len(self._cells), dtype=torch.bool), query_groups)
+        return store
+
+
+def _ratio_terms(top: Tensor, bottom: Tensor) -> Tensor:
+    terms = torch.stack([top, bottom], -1)
+    return terms.masked_fill_((top.isnan() | bottom.isnan())[..., None], 0)
+
+
+def _estimates(
+    metric: Metric, store: _Sums, cells: Tensor, groups: Sequence[EpisodeGroup]
+) -> Iterator[Float[Tensor, "cell group 3"]]:
+    for some in cells.split(max(1, _ESTIMATED_AT_ONCE // store.values[0].numel())):
+        by_group = [metric.estimate(store.terms(some, group.episodes)).view(len(some), -1, 3) for group in groups]
+        yield torch.cat(by_group, 1)

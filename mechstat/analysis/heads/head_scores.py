@@ -1,18 +1,20 @@
 """Does a head attend like one of the well-known kinds?"""
 
-from itertools import product
+from collections.abc import Mapping
 
 import torch
 
 from mechstat.analysis.engine.grouping import By, Queries
-from mechstat.analysis.engine.study import Study
+from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
-from mechstat.analysis.heads.targets import attention_targets
+from mechstat.analysis.heads.targets import Pattern, attention_targets, own_targets
 from mechstat.core.episodes import Episodes
-from mechstat.core.task import Task
+from mechstat.core.task import (
+    Task,
+)
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
-from mechstat.subject.sites import Site
+from mechstat.stats.metrics import Metric
 from mechstat.subject.subject import Subject
 
 
@@ -20,6 +22,7 @@ from mechstat.subject.subject import Subject
 def head_scores(
     model: Subject,
     task: Task,
+    pattern: Pattern | Mapping[str, Pattern] | None = None,
     *,
     n: int | None = None,
     seed: int = 0,
@@ -32,22 +35,31 @@ def head_scores(
     The metrics are `self` and `previous_token`; for tokens, `duplicate_token` and `induction`; and for a
     labelled context, `same_label`. `meta["uniform"]` holds what even attention would score. All positions
     that have such a target count, or with `queries` or `by="query"` only the queries'.
+
+    Args:
+        pattern: A kind of your own, or a dict of them by the name of their metric. Each is `[dest, source]`,
+            or a function from episodes to that or to `[episode, dest, source]`: 1 on the targets and 0
+            elsewhere, or a weight in between.
     """
-    study = Study("head_scores", model, task, n, seed, episodes, queries, by, default_n=512)
-    layout, tally, uniform = study.layout, Tally(study), Tally(study)
-    rows = slice(None) if queries is None and not study.by_query else study.query_positions
+    study = Study("head_scores", model, task, Request(n, seed, episodes, queries, by), default_n=512)
+    shape, layout = study.model.shape, study.layout
+    heads = [{"layer": layer, "head": head} for layer in range(shape.n_layers) for head in range(shape.n_heads)]
+    tally, uniform = Tally(study, heads), Tally(study, [{}])
+    every_row = queries is None and not study.grouping.by_query
+    rows = slice(None) if every_row else study.query_positions
     visible = torch.ones(layout.n_positions, layout.n_positions)
-    visible = (visible.tril() if model.cfg.attention_dir == "causal" else visible)[rows]
-    sites = [Site("pattern", layer) for layer in range(model.cfg.n_layers)]
-    for chunk in study.chunks():
-        patterns = model.capture(chunk.episodes, sites)[1]
-        for name, mask in attention_targets(task.form, layout, chunk.episodes).items():
+    visible = (visible.tril() if shape.causal else visible)[rows]
+    sites = shape.sites("pattern")
+    for chunk in study.sample:
+        captured = model.capture(chunk.episodes, sites, queries=study.queries, trim=not every_row).activations
+        patterns = torch.cat([captured[site][:, :, rows].cpu() for site in sites], 1)
+        kinds = attention_targets(task.form, layout, chunk.episodes)
+        for name, mask in (kinds | own_targets(pattern, layout, chunk.episodes, taken=kinds)).items():
             targets = (mask[:, rows] * visible).expand(len(chunk.episodes), -1, -1)
             counted = targets.any(-1).double()
-            uniform.ratio(chunk, {}, name, (targets.sum(-1) / visible.sum(-1)).double(), counted)
-            for site, head in product(sites, range(model.cfg.n_heads)):
-                mass = (patterns[site][:, head, rows].cpu() * targets).sum(-1).double()
-                tally.ratio(chunk, {"layer": site.layer, "head": head}, name, mass, counted)
+            uniform.ratio(chunk, Metric(name), (targets.sum(-1) / visible.sum(-1)).double()[None], counted)
+            mass = (patterns * targets[:, None]).sum(-1).transpose(0, 1)
+            tally.ratio(chunk, Metric(name), mass.double(), counted)
 
     even = uniform.table()
     scores = {str(name): float(value) for name, value in even.groupby("metric", sort=False)["value"].mean().items()}

@@ -1,14 +1,18 @@
 """Where heads of the well-known kinds would attend."""
 
+from collections.abc import Callable, Collection, Mapping
+
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechstat.core.episodes import Episodes
+from mechstat.core.episodes import Episodes, as_numbers
+from mechstat.core.errors import require
 from mechstat.core.forms import Form, Labelled, Tokens
-from mechstat.transformer.embeddings import Layout
+from mechstat.subject.layout import Layout
 
 Mask = Bool[Tensor, "#episode dest source"]
+Pattern = Tensor | Callable[[Episodes], Tensor]
 
 
 def attention_targets(form: Form, layout: Layout, episodes: Episodes) -> dict[str, Mask]:
@@ -30,14 +34,23 @@ def attention_targets(form: Form, layout: Layout, episodes: Episodes) -> dict[st
     return targets
 
 
-def position_labels(form: Form, layout: Layout, episode: Episodes) -> list[str]:
-    """The layout's names for the positions, with the token or class that one episode has there."""
-    labels = list(layout.labels)
-    if isinstance(form, Tokens):
-        tokens = episode.inputs["tokens"][0].long().tolist()
-        labels[layout.queries] = [f"{name}={token}" for name, token in zip(labels[layout.queries], tokens, strict=True)]
-    if isinstance(form, Labelled):
-        classes = [*episode.inputs["context_y"][0].long().tolist(), int(episode.targets[0, 0])]
-        step = (layout.n_positions - 1) // form.n_context
-        labels = [f"{name} ({classes[position // step]})" for position, name in enumerate(labels)]
-    return labels
+def own_targets(
+    wanted: Pattern | Mapping[str, Pattern] | None, layout: Layout, episodes: Episodes, taken: Collection[str]
+) -> dict[str, Float[Tensor, "#episode dest source"]]:
+    """The user's kinds of head, checked. One that has no name of its own is called "pattern"."""
+    if wanted is None:
+        return {}
+    found, square = {}, (layout.n_positions, layout.n_positions)
+    for name, pattern in (wanted if isinstance(wanted, Mapping) else {"pattern": wanted}).items():
+        require(isinstance(name, str) and name not in taken, f"{name!r} can't name a pattern. Choose another word.")
+        values = as_numbers(f"The pattern {name}", pattern(episodes.copy()) if callable(pattern) else pattern)
+        # A stored tensor can't follow the episodes from chunk to chunk.
+        shapes = [square, (len(episodes), *square)] if callable(pattern) else [square]
+        require(
+            values.shape in shapes,
+            f"The pattern {name} has shape {list(values.shape)}, and the model has {layout.n_positions} positions. "
+            "Give [dest, source], or a function from episodes to [episode, dest, source].",
+        )
+        require(((values >= 0) & (values <= 1)).all(), f"The pattern {name} must hold values from 0 to 1.")
+        found[name] = values.float().reshape(-1, *square)
+    return found

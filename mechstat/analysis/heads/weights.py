@@ -14,13 +14,14 @@ from torch import Tensor
 from mechstat.analysis.engine.grouping import By, Queries
 from mechstat.analysis.engine.records import describe, tidy
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import require
+from mechstat.core.errors import Unavailable, require
+from mechstat.core.forms import Labelled
 from mechstat.core.randomness import rng_for
 from mechstat.core.task import Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.stats.intervals import TAIL
-from mechstat.subject.subject import Subject
+from mechstat.subject.subject import Subject, check_subject
 
 _NULL_DRAWS = 4000
 
@@ -42,8 +43,8 @@ def ov_alignment(
     change nothing.
     """
     _check(model, task, by)
-    labels, readouts = (directions.double().cpu() for directions in model.label_circuit())
-    W_V, W_O = (model.head_weights(name).double().cpu() for name in ("W_V", "W_O"))
+    labels, readouts = _label_circuit(model)
+    W_V, W_O = (model.backend.weights.of_heads(name).double().cpu() for name in ("W_V", "W_O"))
     values = einsum(labels, W_V, "out model, layer head model d -> layer head out d")
     cosines = F.cosine_similarity(values @ W_O, readouts, dim=-1, eps=1e-30).mean(-1)
     band = _random_band(labels, readouts, seed)
@@ -66,6 +67,18 @@ def ov_alignment(
     notes = [f"Random directions give {band[0]:.2f} to {band[1]:.2f}, 95% of the time."]
     meta = describe("ov_alignment", model, task) | {"seed": int(seed), "random_band": list(band), "notes": notes}
     return Result(tidy(rows), meta, views)
+
+
+def _label_circuit(model: Subject) -> tuple[Float[Tensor, "out d_model"], Float[Tensor, "out d_model"]]:
+    """For each output, the direction in which its label is embedded and that in which it is read."""
+    weights, encoding = model.backend.weights, model.encoding
+    W_U, _ = weights.unembedding()
+    labels, readouts = weights.label_directions(), encoding.output.centre(W_U).T
+    if isinstance(encoding.form, Labelled) and (len(labels), len(readouts)) == (1, 2):
+        readouts = readouts[1:] - readouts[:1]
+    if labels.shape != readouts.shape:
+        raise Unavailable("This model's outputs are not its input labels or tokens, so no label is copied.")
+    return labels.cpu().double(), readouts.cpu().double()
 
 
 def _random_band(
@@ -98,8 +111,8 @@ def qk_circuit(
     Past the first layer this is only the part of the score that comes straight from the embedding.
     """
     _check(model, task, by)
-    names, directions = model.input_directions()
-    W_Q, W_K = (model.head_weights(name).double().cpu() for name in ("W_Q", "W_K"))
+    names, directions = model.backend.weights.input_directions()
+    W_Q, W_K = (model.backend.weights.of_heads(name).double().cpu() for name in ("W_Q", "W_K"))
     directions = directions.double().cpu()
     scores = ((directions @ W_Q) @ (directions @ W_K).mT / math.sqrt(W_Q.shape[-1])).flatten().tolist()
     places = product(range(W_Q.shape[0]), range(W_Q.shape[1]), names, names)
@@ -120,7 +133,7 @@ def qk_circuit(
 
 
 def _check(model: Subject, task: Task | None, by: By) -> None:
-    require(isinstance(model, Subject), f"Expected a model from mechstat.load or wrap, not {type(model).__name__}.")
+    check_subject(model)
     require(by is None, "This analysis reads the weights alone, so there is nothing to group by.")
     if task is not None:
         model.check_fits(task)

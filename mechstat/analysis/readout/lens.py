@@ -1,20 +1,20 @@
 """Where in the model does the answer become readable?"""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mechstat.analysis.engine.grouping import By, Queries
-from mechstat.analysis.engine.study import Study
+from mechstat.analysis.engine.study import Request, Study, checked
 from mechstat.analysis.engine.tally import Tally
-from mechstat.analysis.readout.translators import fit_translators
+from mechstat.analysis.readout.translators import Translator, fit_translators, read
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose
 from mechstat.core.task import Task, predictors
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
+from mechstat.stats.metrics import DISTANCE, LEFT_OUT
 from mechstat.subject.sites import Site
 from mechstat.subject.subject import Subject
 
@@ -36,7 +36,7 @@ def logit_lens(
         reference: What the readings are compared with: "oracle", "bayes" or "targets" (by default the first
             that the task has), an estimator's name, or "model" for the model's own output.
     """
-    study = Study("logit_lens", model, task, n, seed, episodes, queries, by, default_n=4096)
+    study = Study("logit_lens", model, task, Request(n, seed, episodes, queries, by), default_n=4096)
     return _lens(study, _reference(task, reference), {}, "Logit lens")
 
 
@@ -51,8 +51,11 @@ def tuned_lens(
     queries: Queries = None,
     by: By = None,
 ) -> Result:
-    """The logit lens after an affine map per site, fitted on other episodes to match the model's output."""
-    study = Study("tuned_lens", model, task, n, seed, episodes, queries, by, default_n=4096)
+    """The logit lens after an affine map per site, fitted on other episodes to match the model's output.
+
+    `fitted[site]` is that site's map, and its `predict(episodes)` is the lens's reading there.
+    """
+    study = Study("tuned_lens", model, task, Request(n, seed, episodes, queries, by), default_n=4096)
     return _lens(study, _reference(task, reference), fit_translators(study), "Tuned lens")
 
 
@@ -63,24 +66,21 @@ def _reference(task: Task, wanted: str | None) -> str:
 
 
 @torch.no_grad()
-def _lens(study: Study, reference: str, translators: Mapping[Site, Callable[[Tensor], Tensor]], title: str) -> Result:
-    model, output, tally = study.model, study.output, Tally(study)
-    predictor = predictors(study.task).get(reference)
-    for chunk in study.chunks():
-        prediction, streams = model.capture(chunk.episodes, model.residual_sites())
-        prediction, targets = study.finite(study.select(prediction)), study.select(chunk.episodes.targets)
-        if predictor is None:
-            truth = prediction if reference == "model" else output.encode(targets)
+def _lens(study: Study, reference: str, translators: Mapping[Site, Translator], title: str) -> Result:
+    output, sites = study.output, study.model.shape.residual_sites()
+    tally, predictor = Tally(study, [{"site": str(site)} for site in sites]), predictors(study.task).get(reference)
+    for chunk in study.sample:
+        prediction, readings = read(study.model, chunk.episodes, study.queries, {s: translators.get(s) for s in sites})
+        prediction, readings = checked(prediction), readings.cpu().double()
+        if reference == "targets":
+            truth = output.encode(study.at_queries(chunk.episodes.targets))
+            distance = study.scores(readings, chunk.episodes)["loss"]
         else:
-            truth = study.select(predictor(chunk.episodes))
-        for site in model.residual_sites():
-            resid = streams[site][:, study.layout.queries]
-            reading = study.select(model.read_out(translators[site](resid) if site in translators else resid))
-            distance = output.loss(reading, targets) if reference == "targets" else output.distance(truth, reading)
-            at = {"site": str(site)}
-            tally.correlations(chunk, at, truth, reading)
-            tally.mean(chunk, at, "distance", distance)
-            tally.count(chunk, at, "left_out", distance.isnan())
+            truth = prediction if predictor is None else study.at_queries(predictor(chunk.episodes))
+            distance = output.distance(truth, readings)
+        tally.correlations(chunk, truth, readings)
+        tally.mean(chunk, DISTANCE, distance)
+        tally.count(chunk, LEFT_OUT, distance.isnan())
 
     line: dict[str, Any] = {"kind": "lines", "axes": ("site",), "axis_titles": ("residual stream, in forward order",)}
     views = {
@@ -100,4 +100,5 @@ def _lens(study: Study, reference: str, translators: Mapping[Site, Callable[[Ten
             value_title=f"distance ({output.unit})",
         ),
     }
-    return study.result(tally.table(), views, reference=reference)
+    fitted = {str(site): translator for site, translator in translators.items()}
+    return study.result(tally.table(), views, fitted=fitted or None, reference=reference)

@@ -1,0 +1,85 @@
+"""A wrapped model's weights, where they mean what ours do."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from mechstat.adapters.transformer_lens.readout import Readout
+from mechstat.adapters.transformer_lens.temporary import turn
+from mechstat.adapters.transformer_lens.trials import Trials
+from mechstat.core.errors import Unavailable
+from mechstat.subject.weights import Direction, Norm, Weights
+
+
+class HookedWeights(Weights):
+    def __init__(self, model: Any, symbols: list[int], trials: Trials, checked_readout: Callable[[], Readout]) -> None:
+        self.model, self._symbols, self._trials, self._checked_readout = model, symbols, trials, checked_readout
+
+    def of_heads(self, name: str) -> Float[Tensor, "layer head d_in d_out"]:
+        cfg = self.model.cfg
+        if name in ("W_Q", "W_K"):
+            self._require_plain_scores()
+        weights = getattr(self.model, name, None)
+        if weights is None or weights.ndim != 4 or len(weights) != cfg.n_layers:
+            raise Unavailable(f"TransformerLens doesn't give this model's {name} for every layer and head.")
+        # Neighbouring heads may share their keys and values.
+        return weights.detach().repeat_interleave(cfg.n_heads // weights.shape[1], dim=1)
+
+    def attention_bias(self, layer: int) -> Direction | None:
+        bias = self.model.blocks[layer].attn.b_O
+        return None if bias is None else bias.detach()
+
+    def final_norm(self) -> Norm | None:
+        cfg, norm = self.model.cfg, self._checked_readout().norm
+        if cfg.normalization_type is None or norm is None:
+            return None
+        gain, shift = _first_weight(norm, "w", "weight"), _first_weight(norm, "b", "bias")
+        if gain is not None and getattr(norm, "uses_weight_offset", False):
+            gain = gain + 1
+        is_rms = cfg.final_rms or cfg.normalization_type.startswith("RMS")
+        return Norm(norm, cfg.eps, gain, shift, centres=not is_rms)
+
+    def unembedding(self) -> tuple[Float[Tensor, "d_model out"], Float[Tensor, " out"]]:
+        readout = self._checked_readout()
+        return readout.W_U.detach(), self.model.b_U[readout.ids].detach()
+
+    def input_directions(self) -> tuple[list[str], Float[Tensor, "feature d_model"]]:
+        directions = self.model.W_E[self._symbols].detach()
+        if directions.shape[1] != self.model.cfg.d_model:
+            raise Unavailable("This model's embedding doesn't write straight into the residual stream.")
+        return [f"token {symbol}" for symbol in range(len(self._symbols))], directions
+
+    def label_directions(self) -> Float[Tensor, "label d_model"]:
+        return self.input_directions()[1]
+
+    def _require_plain_scores(self) -> None:
+        cfg, problem = self.model.cfg, "this model's attention scores are not W_Q W_K^T / sqrt(d_head)."
+        if reason := _unusual_scores(cfg):
+            raise Unavailable(f"With {reason}, {problem}")
+        # A bridge's config may not tell: GPT-Neo's claims a scale that the model doesn't apply.
+        with turn(self.model):
+            for layer in range(cfg.n_layers):
+                if not self._trials.scores_are_plain(layer):
+                    raise Unavailable(f"In layer {layer}, {problem}")
+
+
+def _first_weight(norm: Any, *names: str) -> Direction | None:
+    """By its name in a HookedTransformer or in a bridge."""
+    found = (getattr(norm, name, None) for name in names)
+    return next((weight.detach() for weight in found if isinstance(weight, Tensor)), None)
+
+
+def _unusual_scores(cfg: Any) -> str | None:
+    """The config field, if any, by which attention scores depend on more than the two projections."""
+    usual: dict[str, tuple[Any, ...]] = {
+        "positional_embedding_type": ("standard", "shortformer", "alibi"),
+        "use_attn_scale": (True,),
+        "attn_scale": (-1.0, math.sqrt(cfg.d_head)),
+        "scale_attn_by_inverse_layer_idx": (False,),
+        "use_qk_norm": (False,),
+    }
+    found = {name: getattr(cfg, name, values[0]) for name, values in usual.items()}
+    return next((f"{name}={value!r}" for name, value in found.items() if value not in usual[name]), None)

@@ -1,0 +1,124 @@
+"""What takes an activation's place: zero, its mean, its value in another episode, or the user's function of it."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal
+
+from torch import Tensor
+
+from mechstat.analysis.engine.records import name_of
+from mechstat.analysis.engine.sample import Chunk, independent
+from mechstat.analysis.engine.study import Study
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import MechstatError, choose, require, whole_number
+from mechstat.core.task import Counterfactual
+from mechstat.subject.components import Component
+from mechstat.subject.edits import Edits, constants
+from mechstat.subject.reruns import Reruns
+from mechstat.subject.sites import Site
+
+Method = Literal["zero", "mean", "resample"] | Callable[..., Tensor]
+
+EPISODES_FOR_MEANS = 512
+
+
+class Replacement(ABC):
+    """Gives, for each chunk of a study, an edit at each of some sites."""
+
+    def __init__(self, study: Study, sites: Collection[Site]) -> None:
+        self.study, self.sites, self.sample = study, sites, study.sample
+
+    @abstractmethod
+    def edits(self, chunk: Chunk) -> Edits: ...
+
+    def __iter__(self) -> Iterator[tuple[Chunk, Reruns, Edits]]:
+        """Each chunk, its unedited run, and the edits."""
+        for chunk in self.sample:
+            yield chunk, self._base(chunk), self.edits(chunk)
+
+    def _base(self, chunk: Chunk) -> Reruns:
+        return self.study.reruns(chunk.episodes)
+
+
+class Zero(Replacement):
+    def __init__(self, study: Study, sites: Collection[Site]) -> None:
+        super().__init__(study, sites)
+        model, n_positions = study.model, study.layout.n_positions
+        shapes = {site: model.shape.activation_shape(site, 1, n_positions) for site in sites}
+        self.values = {site: model.backend.parameter.new_zeros(shape) for site, shape in shapes.items()}
+
+    def edits(self, chunk: Chunk) -> Edits:
+        return constants(self.values)
+
+
+class Mean(Zero):
+    """At each position, over `n` other episodes."""
+
+    def __init__(self, study: Study, sites: Collection[Site], n: int) -> None:
+        super().__init__(study, sites)
+        for chunk in study.sample.for_fitting(n, "ablation means"):
+            for site, activation in study.capture(chunk.episodes, sites).activations.items():
+                self.values[site] += activation.sum(0) / n
+
+
+class Donated(Replacement):
+    """From each episode's partner."""
+
+    def __init__(self, study: Study, sites: Collection[Site], partners: Counterfactual | Episodes) -> None:
+        super().__init__(study, sites)
+        self.sample = study.sample.paired(partners)
+
+    def edits(self, chunk: Chunk) -> Edits:
+        return constants(self.study.capture(chunk.partners, self.sites).activations)
+
+
+class Computed(Replacement):
+    """By a function of the activation. It is also given `component` and `episodes` if it names them."""
+
+    def __init__(self, study: Study, sites: Collection[Site], function: Callable[..., Tensor]) -> None:
+        super().__init__(study, sites)
+        self._function, self._wanted = function, set[str]()
+        with suppress(ValueError):  # torch's own functions have no signature
+            self._wanted = set(inspect.signature(function).parameters)
+
+    def edits(self, chunk: Chunk) -> Edits:
+        return {site: partial(self._apply, site, chunk.episodes) for site in self.sites}
+
+    def _base(self, chunk: Chunk) -> Reruns:
+        # The function may look at any position.
+        return self.study.reruns(chunk.episodes, self.sites, trim=False)
+
+    def _apply(self, site: Site, episodes: Episodes, activation: Tensor) -> Tensor:
+        component = Component("head" if site.kind == "z" else site.kind, site.layer)
+        # Copies, in case the function edits its arguments.
+        context = {"component": component, "episodes": episodes.copy()}
+        returned = self._function(activation.clone(), **{key: context[key] for key in self._wanted & set(context)})
+        name = name_of(self._function)
+        require(isinstance(returned, Tensor), f"{name} must return the new activation, not {type(returned).__name__}.")
+        # Broadcasting from fewer axes would line positions up with heads, or heads with features.
+        fits = returned.ndim in (0, activation.ndim) and all(
+            size in (1, full) for size, full in zip(returned.shape, activation.shape, strict=False)
+        )
+        if not fits:
+            raise MechstatError(
+                f"{name} returned shape {list(returned.shape)} for {site}, whose shape is {list(activation.shape)}. "
+                "Keep every axis. One of size 1 is repeated."
+            )
+        return returned.to(activation).expand_as(activation)
+
+
+def ablation(study: Study, sites: Collection[Site], method: Method, n_mean: int) -> tuple[Replacement, dict[str, Any]]:
+    """The replacement that `method` names, and what a result should record of it."""
+    n_mean = whole_number("n_mean", n_mean, 1)
+    if callable(method):
+        return Computed(study, sites, method), {"method": name_of(method)}
+    name = choose("method", method, ("zero", "mean", "resample"))
+    if name == "zero":
+        return Zero(study, sites), {"method": name}
+    study.note_fresh_draws("The replacements")
+    if name == "mean":
+        return Mean(study, sites, n_mean), {"method": name, "n_mean": n_mean}
+    return Donated(study, sites, independent(study.task)), {"method": name}

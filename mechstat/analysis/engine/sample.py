@@ -1,0 +1,105 @@
+"""A sample of episodes that is never held whole: each walk through it draws the same chunks again."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import require
+from mechstat.core.progress import patient_bar
+from mechstat.core.randomness import rng_for
+from mechstat.core.task import BLOCK_SIZE, Counterfactual, Task, check_episodes, draw_checked, sample_blocks
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A few of a sample's episodes, and their place among all."""
+
+    rows: slice
+    episodes: Episodes
+    _partners: Episodes | None = None
+
+    @property
+    def partners(self) -> Episodes:
+        """In a paired sample, the episode that goes with each."""
+        assert self._partners is not None
+        return self._partners
+
+    @property
+    def numbers(self) -> Int[Tensor, " episode"]:
+        return torch.arange(self.rows.start, self.rows.stop)
+
+    @property
+    def folds(self) -> Int[Tensor, " episode"]:
+        """0 or 1: the half of the sample that each episode is in, for fitting on one and scoring on the other.
+
+        It is a fixed scramble of the row number, so that sorted or alternating episodes fall into both.
+        """
+        return self.numbers * 2654435761 % 2**32 // 2**31
+
+
+@dataclass(frozen=True)
+class Sample:
+    task: Task
+    n: int
+    seed: int
+    #: The user's own episodes, in the place of draws from the task.
+    given: Episodes | None = None
+    #: Samples for different purposes are independent.
+    purpose: str = "sample"
+    chunk_size: int = BLOCK_SIZE
+    #: What the progress bar says.
+    title: str = ""
+    #: Gives the partners of a block of episodes, from the block and its index.
+    pairing: Callable[[Episodes, int], Episodes] | None = None
+
+    def for_fitting(self, n: int, purpose: str) -> Self:
+        """Fresh episodes from the task, so that what is fitted on them can be scored on this sample."""
+        return replace(self, n=n, given=None, purpose=purpose, title=purpose, pairing=None)
+
+    def paired(self, partners: Counterfactual | Episodes) -> Self:
+        if isinstance(partners, Episodes):
+            require(self.given is not None, "With your own counterfactual episodes, give their bases as episodes=.")
+            require(len(partners) == self.n, f"{len(partners)} counterfactuals for {self.n} episodes.")
+            return replace(self, pairing=lambda block, index: partners[_block(index)].to("cpu"))
+        # A copy, in case the function edits its argument.
+        return replace(self, pairing=lambda block, index: partners(block.copy(), rng_for(self.seed, "pair", index)))
+
+    def first_block(self) -> Episodes:
+        return next(self._blocks())
+
+    def __iter__(self) -> Iterator[Chunk]:
+        with patient_bar(self.title, self.n) as show:
+            for index, block in enumerate(self._blocks()):
+                partners, offset = self._partners(block, index), index * BLOCK_SIZE
+                for start in range(0, len(block), self.chunk_size):
+                    part = slice(start, min(start + self.chunk_size, len(block)))
+                    rows = slice(offset + part.start, offset + part.stop)
+                    yield Chunk(rows, block[part], None if partners is None else partners[part])
+                    show(rows.stop)
+
+    def _blocks(self) -> Iterator[Episodes]:
+        if self.given is None:
+            return sample_blocks(self.task, self.n, self.seed, self.purpose)
+        return (self.given[start : start + BLOCK_SIZE] for start in range(0, self.n, BLOCK_SIZE))
+
+    def _partners(self, block: Episodes, index: int) -> Episodes | None:
+        if self.pairing is None:
+            return None
+        partners = self.pairing(block, index)
+        check_episodes(self.task, partners)
+        require(len(partners) == len(block), "A counterfactual must return one episode for each.")
+        return partners
+
+
+def independent(task: Task) -> Counterfactual:
+    """The counterfactual that keeps nothing."""
+    return lambda episodes, rng: draw_checked(task, len(episodes), rng)
+
+
+def _block(index: int) -> slice:
+    return slice(index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE)

@@ -1,0 +1,93 @@
+"""Minimising a differentiable loss. Every iterative fit goes through `minimise`, and differs only in its method."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import scipy.optimize
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+Loss = Callable[[Tensor], Tensor]
+#: Sets the parameters' gradient, and returns the loss.
+_Evaluate = Callable[[], Tensor]
+
+
+class Method(Protocol):
+    def improve(self, parameters: Tensor, evaluate: _Evaluate) -> None: ...
+
+
+@torch.enable_grad()
+def minimise(loss: Loss, start: Tensor, method: Method) -> Tensor:
+    parameters = start.detach().clone().requires_grad_()
+
+    def evaluate() -> Tensor:
+        value = loss(parameters)
+        # Not backward(), which would leave gradients on a model's weights.
+        (gradient,) = torch.autograd.grad(value, parameters)
+        parameters.grad = gradient.contiguous()
+        return value.detach()
+
+    method.improve(parameters, evaluate)
+    return parameters.detach()
+
+
+@dataclass(frozen=True)
+class Adam:
+    """For a loss that takes another batch at each call. The rate falls linearly to zero."""
+
+    steps: int
+    rate: float
+
+    def improve(self, parameters: Tensor, evaluate: _Evaluate) -> None:
+        optimiser = torch.optim.Adam([parameters], lr=self.rate)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, self.steps)
+        for _ in range(self.steps):
+            evaluate()
+            optimiser.step()
+            schedule.step()
+
+
+@dataclass(frozen=True)
+class Lbfgs:
+    """For many parameters, on any device."""
+
+    iterations: int
+
+    def improve(self, parameters: Tensor, evaluate: _Evaluate) -> None:
+        optimiser = torch.optim.LBFGS(
+            [parameters], max_iter=self.iterations, history_size=20, line_search_fn="strong_wolfe"
+        )
+        optimiser.step(evaluate)
+
+
+@dataclass(frozen=True)
+class Bounded:
+    """For a short vector of parameters that each stay between two limits. It runs to convergence."""
+
+    low: float
+    high: float
+
+    def improve(self, parameters: Tensor, evaluate: _Evaluate) -> None:
+        def at(values: np.ndarray) -> tuple[float, np.ndarray]:
+            parameters.data = torch.tensor(values)
+            value = evaluate()
+            assert parameters.grad is not None
+            return value.item(), parameters.grad.numpy()
+
+        bounds = [(self.low, self.high)] * len(parameters)
+        found = scipy.optimize.minimize(at, parameters.detach().numpy(), jac=True, bounds=bounds, tol=1e-10)
+        parameters.data = torch.tensor(found.x)
+
+
+def whitening(
+    second_moments: Float[Tensor, "feature feature"], damping: float
+) -> tuple[Float[Tensor, "feature direction"], Float[Tensor, " direction"]]:
+    """The principal directions, and the factor that brings each to unit size.
+
+    `damping`, a share of the mean variance, keeps the quietest directions from being blown up.
+    """
+    variances, directions = torch.linalg.eigh(second_moments.cpu().double())
+    return directions, (variances.clamp_min(0) + damping * variances.mean() + 1e-12).rsqrt()

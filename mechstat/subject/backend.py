@@ -1,0 +1,81 @@
+"""The two things that a kind of model must supply to be analysed: an encoding and a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import Unavailable
+from mechstat.core.forms import Form
+from mechstat.core.outputs import Output, Prediction
+from mechstat.core.task import Task
+from mechstat.subject.edits import Edits
+from mechstat.subject.layout import Layout, Rows
+from mechstat.subject.reruns import Reruns
+from mechstat.subject.shape import Shape
+from mechstat.subject.sites import Site
+from mechstat.subject.weights import Weights
+
+
+class Encoding(ABC):
+    """How episodes become a model's inputs, and where their parts then sit."""
+
+    #: Of the task that the model was made for. Others may differ from it in length.
+    form: Form
+    output: Output
+
+    @abstractmethod
+    def check_fits(self, task: Task) -> None:
+        """Refuse a task of another kind, dimension or length."""
+
+    @abstractmethod
+    def layout(self, episodes: Episodes) -> Layout: ...
+
+    @abstractmethod
+    def encode(self, episodes: Episodes, device: torch.device, dtype: torch.dtype) -> Any:
+        """The model's inputs, whose `shape` is `(episodes, positions)`."""
+
+
+class Backend(ABC):
+    """Runs a model on encoded inputs. Several threads may use one at once."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
+
+    @property
+    @abstractmethod
+    def parameter(self) -> Tensor:
+        """Any one of the model's weights, to tell its device and precision."""
+
+    @abstractmethod
+    def run(self, inputs: Any, rows: Rows, edits: Edits, trim: bool) -> Prediction:
+        """The output at some positions, in one differentiable pass. Edits act after the user's own hooks.
+
+        Args:
+            trim: Whether the edits can do without positions that don't reach `rows`, and may find zeros there.
+        """
+
+    @abstractmethod
+    def read_out(self, resid: Float[Tensor, "episode position d_model"]) -> Prediction:
+        """What the model would predict if this were its final stream. A final norm takes its own scale."""
+
+    @abstractmethod
+    def has_hooks(self) -> bool:
+        """Whether hooks of the user's are attached."""
+
+    def replaced_modules(self) -> list[str]:
+        """The parts that the user is known to have replaced or overridden."""
+        return []
+
+    @property
+    def weights(self) -> Weights:
+        raise Unavailable("This analysis reads a model's weights, and mechstat can't find this model's.")
+
+    def reruns(self, inputs: Any, rows: Rows, sites: Iterable[Site], trim: bool) -> Reruns:
+        return Reruns(partial(self.run, inputs, rows, trim=trim), sites)

@@ -1,0 +1,82 @@
+"""A model as a graph. Writers add to the residual stream, readers take from it, and edges join the two."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from einops import einsum
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mechstat.subject.edits import Region
+from mechstat.subject.shape import Shape
+from mechstat.subject.sites import EMBEDDING, HEAD_INPUTS, Site
+from mechstat.subject.weights import Weights
+
+
+class Node(NamedTuple):
+    name: str
+    site: Site
+    head: int | None = None
+
+    @property
+    def region(self) -> Region:
+        return Region(self.site, None if self.head is None else (self.head,))
+
+
+class Graph:
+    """Writers are "embedding", heads ("L0H1") and MLPs ("L0 MLP"). Readers are "L1H2.q", ".k", ".v", MLPs and
+    "output". Both lists are in forward order."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.writers = [Node("embedding", EMBEDDING)]
+        self.readers: list[Node] = []
+        heads = range(shape.n_heads)
+        for layer in range(shape.n_layers):
+            for kind in HEAD_INPUTS:
+                self.readers += [Node(f"L{layer}H{head}.{kind[0]}", Site(kind, layer), head) for head in heads]
+            self.writers += [Node(f"L{layer}H{head}", Site("z", layer), head) for head in heads]
+            if shape.has_mlps:
+                self.readers.append(Node(f"L{layer} MLP", Site("mlp_in", layer)))
+                self.writers.append(Node(f"L{layer} MLP", Site("mlp_out", layer)))
+        self.readers.append(Node("output", Site("resid_post", shape.n_layers - 1)))
+        #: For each site, the stretch of the list that is there.
+        self.writers_at, self.readers_at = _by_site(self.writers), _by_site(self.readers)
+
+    def reaches(self, writers: Site, readers: Site) -> bool:
+        side_by_side = self.shape.parallel and readers == Site("mlp_in", writers.layer) and writers.kind == "z"
+        return writers < readers and not side_by_side
+
+    @cached_property
+    def edges(self) -> Bool[Tensor, "writer reader"]:
+        edges = torch.zeros(len(self.writers), len(self.readers), dtype=torch.bool)
+        for source, writers in self.writers_at.items():
+            for target, readers in self.readers_at.items():
+                edges[writers, readers] = self.reaches(source, target)
+        return edges
+
+
+def _by_site(nodes: list[Node]) -> dict[Site, slice]:
+    stretches: dict[Site, slice] = {}
+    for index, node in enumerate(nodes):
+        start = stretches[node.site].start if node.site in stretches else index
+        stretches[node.site] = slice(start, index + 1)
+    return stretches
+
+
+class Writes:
+    """Turns the activation at a writers' site into what each of them adds to the stream."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self._W_O = weights, weights.of_heads("W_O")
+
+    def of(self, site: Site, activation: Tensor) -> Float[Tensor, "writer episode position d_model"]:
+        if site.kind == "z":
+            return einsum(activation, self._W_O[site.layer], "e p head d, head d model -> head e p model")
+        return activation[None]
+
+    def bias(self, site: Site) -> Float[Tensor, " d_model"] | float:
+        """What is added there that belongs to no writer."""
+        bias = self._weights.attention_bias(site.layer) if site.kind == "z" else None
+        return 0.0 if bias is None else bias

@@ -1,0 +1,51 @@
+"""A model's sizes and wiring, and the sites that follow from them."""
+
+from dataclasses import dataclass
+
+from mechstat.subject.sites import EMBEDDING, HEAD_INPUTS, KINDS, Site
+
+
+@dataclass(frozen=True)
+class Shape:
+    n_layers: int
+    n_heads: int
+    d_model: int
+    d_head: int
+    d_mlp: int
+    #: How many outputs a run computes at each position.
+    d_out: int
+    causal: bool
+    has_mlps: bool
+    #: Whether a layer's MLP reads the stream beside its attention, and not after it.
+    parallel: bool = False
+
+    def site_kinds(self) -> list[str]:
+        """The kinds of site that users may name. Only the graph edits a reader's own copy of the stream."""
+        absent = {*HEAD_INPUTS, "mlp_in"}
+        if not self.has_mlps:
+            absent |= {"resid_mid", "mlp_out"}
+        if self.parallel:
+            absent.add("resid_mid")
+        return [kind for kind in KINDS if kind not in absent]
+
+    def sites(self, *kinds: str) -> list[Site]:
+        """Every site of these kinds that the model has, in forward order."""
+        present = [kind for kind in self.site_kinds() if kind in kinds]
+        return [Site(kind, layer) for layer in range(self.n_layers) for kind in present]
+
+    def residual_sites(self) -> list[Site]:
+        """The stream after the embedding and after each layer's write."""
+        return [EMBEDDING, *self.sites("resid_mid", "resid_post")]
+
+    def activation_shape(self, site: Site, n_episodes: int, n_positions: int) -> list[int]:
+        if site.kind == "pattern":
+            return [n_episodes, self.n_heads, n_positions, n_positions]
+        if site.kind in HEAD_INPUTS:
+            return [n_episodes, n_positions, self.n_heads, self.d_model]
+        if site.head_axis is not None:
+            return [n_episodes, n_positions, self.n_heads, self.d_head]
+        return [n_episodes, n_positions, self.d_model]
+
+    def widest(self, n_positions: int) -> int:
+        """The most numbers that any activation holds for one position."""
+        return max(self.d_model, self.d_mlp, self.n_heads * n_positions, self.d_out)

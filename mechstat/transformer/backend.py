@@ -1,0 +1,123 @@
+"""Our network as a backend for the analyses."""
+
+from collections.abc import Iterable
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from mechstat.core.errors import Unavailable
+from mechstat.core.hooks import is_hooked
+from mechstat.core.outputs import Prediction
+from mechstat.subject.backend import Backend
+from mechstat.subject.edits import Edits
+from mechstat.subject.layout import Rows
+from mechstat.subject.reruns import Reruns
+from mechstat.subject.shape import Shape
+from mechstat.subject.sites import EMBEDDING, Site
+from mechstat.subject.weights import Direction, Norm, Weights
+from mechstat.transformer.embeddings import Inputs, Table
+from mechstat.transformer.layers import LayerNorm, Stream
+from mechstat.transformer.network import Network
+from mechstat.transformer.passes import Pass, fused_read_out
+from mechstat.transformer.reruns import IncrementalReruns
+from mechstat.transformer.watched import is_replaced, is_watched
+
+
+class NetworkBackend(Backend):
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    @property
+    def shape(self) -> Shape:
+        architecture = self.network.architecture
+        return Shape(
+            n_layers=len(self.network.blocks),
+            n_heads=architecture.n_heads,
+            d_model=architecture.d_model,
+            d_head=architecture.head_width,
+            d_mlp=architecture.mlp_width,
+            d_out=self.network.output.width,
+            causal=architecture.attention_dir == "causal",
+            has_mlps=not architecture.attn_only,
+        )
+
+    @property
+    def parameter(self) -> Tensor:
+        return next(self.network.parameters())
+
+    @property
+    def weights(self) -> Weights:
+        return NetworkWeights(self.network)
+
+    def run(self, inputs: Inputs, rows: Rows, edits: Edits, trim: bool) -> Prediction:
+        forward = Pass(self.network, inputs.shape[1], rows, edits, trim)
+        return forward.watched(inputs) if is_watched(self.network) else forward.fused(inputs)
+
+    def reruns(self, inputs: Inputs, rows: Rows, sites: Iterable[Site], trim: bool) -> Reruns:
+        if is_watched(self.network):
+            return super().reruns(inputs, rows, sites, trim)
+        return IncrementalReruns(self.network, self.shape, inputs, rows, sites, trim)
+
+    def read_out(self, resid: Stream) -> Prediction:
+        network = self.network
+        if is_watched(network.ln_final):
+            return network.unembed(network.ln_final(resid))
+        return fused_read_out(network, resid)
+
+    def has_hooks(self) -> bool:
+        return is_hooked(self.network)
+
+    def replaced_modules(self) -> list[str]:
+        names = [name for name, module in self.network.named_modules() if is_replaced(module)]
+        outermost = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
+        return [name or "the model itself" for name in outermost]
+
+
+class NetworkWeights(Weights):
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    def of_heads(self, name: str) -> Float[Tensor, "layer head d_in d_out"]:
+        self._require_stock(*(f"blocks.{layer}.attn" for layer in range(len(self.network.blocks))))
+        return getattr(self.network, name).detach()
+
+    def attention_bias(self, layer: int) -> Direction:
+        return self.network.blocks[layer].attn.b_O.detach()
+
+    def norm_after(self, site: Site) -> Norm | None:
+        if site == EMBEDDING or not self.network.architecture.post_norm:
+            return None
+        return self._norm(f"blocks.{site.layer}.{'ln1' if site.kind == 'z' else 'ln2'}")
+
+    def final_norm(self) -> Norm | None:
+        return self._norm("ln_final")
+
+    def unembedding(self) -> tuple[Float[Tensor, "d_model out"], Float[Tensor, " out"]]:
+        self._require_stock("unembed")
+        return self.network.W_U.detach(), self.network.b_U.detach()
+
+    def input_directions(self) -> tuple[list[str], Table]:
+        self._require_stock("embed")
+        return self.network.encoding.feature_names(), self.network.embed.table().detach()
+
+    def label_directions(self) -> Float[Tensor, "label d_model"]:
+        return self.network.encoding.label_directions(self.input_directions()[1])
+
+    def _norm(self, name: str) -> Norm | None:
+        module = self.network.get_submodule(name)
+        if type(module) is nn.Identity:
+            return None
+        if type(module) is nn.LayerNorm:
+            return Norm(module, module.eps, module.weight, module.bias)
+        self._require_stock(name)
+        return Norm(module, module.eps, module.w, module.b) if isinstance(module, LayerNorm) else None
+
+    def _require_stock(self, *names: str) -> None:
+        """Of each module and those that hold it, since a replacement may use the weights in any way."""
+        paths = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
+        for path in sorted(paths):
+            if is_replaced(self.network.get_submodule(path)):
+                raise Unavailable(
+                    f"This analysis reads the weights of {path}, which has been replaced or overridden. "
+                    "Patching and ablation still work."
+                )

@@ -1,0 +1,40 @@
+"""Attention as tensor mathematics, for a run that needn't see its scores or its pattern."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+Bias = Float[Tensor, "#head dest source"]
+
+# With fewer sources than this, or in a backward pass, the CPU's fused kernel is slower than the formula.
+_FUSE_FROM = 64
+_ROWS_AT_ONCE = 64
+
+
+def attend(
+    q: Float[Tensor, "episode dest head d_head"],
+    k: Float[Tensor, "episode source head d_head"],
+    v: Float[Tensor, "episode source head d_head"],
+    bias: Bias | None,
+    last_visible: list[int] | None,
+) -> Float[Tensor, "episode dest head d_head"]:
+    """softmax(q k + bias) v. Under a causal bias, `last_visible` is the last source that each row can see."""
+    q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
+    needs_gradient = any(x is not None and x.requires_grad for x in (q, k, v, bias))
+    if q.is_cuda:
+        z = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, scale=1.0)
+    elif needs_gradient or k.shape[2] < _FUSE_FROM:
+        scores = q @ k.mT
+        z = (scores if bias is None else scores.add_(bias)).softmax(-1) @ v
+    else:
+        z = torch.cat([_stripe(q, k, v, bias, last_visible, start) for start in range(0, q.shape[2], _ROWS_AT_ONCE)], 2)
+    return z.transpose(1, 2)
+
+
+def _stripe(q: Tensor, k: Tensor, v: Tensor, bias: Bias | None, last_visible: list[int] | None, start: int) -> Tensor:
+    """A few rows, against only the sources that they can see."""
+    rows = slice(start, start + _ROWS_AT_ONCE)
+    sources = slice(None if last_visible is None else max(last_visible[rows]) + 1)
+    mask = None if bias is None else bias[None, :, rows, sources]
+    return F.scaled_dot_product_attention(q[:, :, rows], k[:, :, sources], v[:, :, sources], mask, scale=1.0)

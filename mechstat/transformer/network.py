@@ -1,0 +1,82 @@
+"""Our transformer as a torch module: its weights, and the plain pass with every hook live."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
+
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import MechstatError, require
+from mechstat.core.forms import Form, Tokens
+from mechstat.core.limits import MAX_PARAMETERS
+from mechstat.core.outputs import Output
+from mechstat.transformer.block import Block
+from mechstat.transformer.config import Architecture
+from mechstat.transformer.embeddings import Inputs, Prompt
+from mechstat.transformer.encodings import FormEncoding, make_encoding
+from mechstat.transformer.hooked_api import HookedApi
+from mechstat.transformer.hooked_config import to_hooked_config
+from mechstat.transformer.layers import NoNorm, PosEmbed, Stream, Unembed, make_norm
+
+
+class Network(HookedApi):
+    encoding: FormEncoding[Any]
+
+    def __init__(self, architecture: Architecture, form: Form, output: Output) -> None:
+        super().__init__()
+        _check_size(architecture)
+        self.encoding, self.output = make_encoding(form, output, architecture), output
+        n_ctx = self.encoding.n_ctx
+        self.architecture = architecture = architecture.model_copy(update={"n_ctx": n_ctx})
+        self.cfg = to_hooked_config(architecture, form, output)
+        self.embed = self.encoding.make_embed()
+        self.hook_embed = HookPoint()
+        self.pos_embed = PosEmbed(n_ctx, architecture.d_model) if architecture.positions == "learned" else None
+        if self.pos_embed is not None:
+            self.hook_pos_embed = HookPoint()
+        self.blocks = nn.ModuleList(Block(architecture, self.cfg) for _ in range(architecture.n_layers))
+        self.ln_final = NoNorm() if architecture.post_norm else make_norm(architecture)
+        self.unembed = Unembed(architecture.d_model, output.width)
+        self.setup()
+        # Nothing here depends on the mode, and TransformerLens 4's tools refuse a model in training mode.
+        self.eval()
+
+    def forward(
+        self, inputs: Episodes | Inputs, return_type: str | None = "logits"
+    ) -> Float[Tensor, "episode position out"]:
+        """The output at every position, with every hook live. `predict` gives it at the queries."""
+        require(return_type in ("logits", None), "This model returns logits. For losses, use mechstat.evaluate.")
+        resid = self.embedded(self.to_tokens(inputs))
+        for block in self.blocks:
+            resid = block(resid)
+        return self.unembed(self.ln_final(resid))
+
+    def to_tokens(self, inputs: Episodes | Inputs) -> Inputs:
+        """An input for TransformerLens's own tools, whose `.shape` is `(episodes, positions)`."""
+        reads_tokens = isinstance(self.encoding.form, Tokens)
+        if isinstance(inputs, Prompt) and not reads_tokens:
+            return inputs
+        if isinstance(inputs, Tensor) and reads_tokens:
+            tokens = torch.atleast_2d(inputs)
+            inputs = Episodes({"tokens": tokens}, tokens)
+        if not isinstance(inputs, Episodes):
+            raise MechstatError(f"Pass Episodes, as task.sample(n) gives, not {type(inputs).__name__}.")
+        parameter = next(self.parameters())
+        return self.encoding.encode(inputs, parameter.device, parameter.dtype)
+
+    def embedded(self, inputs: Inputs) -> Stream:
+        resid = self.hook_embed(self.embed(inputs))
+        if self.pos_embed is None:
+            return resid
+        return resid + self.hook_pos_embed(self.pos_embed(*inputs.shape))
+
+
+def _check_size(architecture: Architecture) -> None:
+    per_block = 4 * architecture.n_heads * architecture.head_width + 2 * architecture.mlp_width
+    size = architecture.d_model * (architecture.n_layers * per_block + (architecture.n_ctx or 0))
+    require(
+        size <= MAX_PARAMETERS,
+        f"This model would have {size:,} parameters, and the limit is {MAX_PARAMETERS:,}. Make it smaller.",
+    )

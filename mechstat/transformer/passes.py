@@ -1,0 +1,99 @@
+"""One pass through our network under edits: fused if nobody watches it, and as the user's modules say otherwise."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from mechstat.core.errors import Unavailable
+from mechstat.core.hooks import has_own_hooks
+from mechstat.core.outputs import Prediction
+from mechstat.subject.edits import Edit, Edits
+from mechstat.subject.layout import ALL_ROWS, Rows, as_rows, picked
+from mechstat.subject.sites import EMBEDDING, Site
+from mechstat.transformer.embeddings import Inputs, Prompt
+from mechstat.transformer.layers import Stream, normalise
+from mechstat.transformer.network import Network
+from mechstat.transformer.taps import Projections, Taps, carrying
+from mechstat.transformer.watched import is_replaced, is_watched
+
+
+class Pass:
+    """The arguments are those of `Backend.run`."""
+
+    def __init__(self, network: Network, n_positions: int, rows: Rows, edits: Edits, trim: bool) -> None:
+        self.network, self.n_positions, self.edits = network, n_positions, edits
+        self.rows = ALL_ROWS if rows == as_rows(range(n_positions)) else rows
+        self.last = len(network.blocks) - 1
+        self.trim = trim or all(site.layer < self.last for site in edits)
+
+    def taps(self, layer: int) -> Taps:
+        """For a block that nobody watches."""
+        rows = self.rows if layer == self.last and self.trim else ALL_ROWS
+        return Taps(_in_layer(self.edits, layer), fused=True, rows=rows, n_positions=self.n_positions)
+
+    def fused(self, inputs: Inputs) -> Prediction:
+        """From the start, through a network that nobody watches."""
+        resid = self.network.embed(inputs)
+        if self.network.pos_embed is not None:
+            resid = resid + self.network.W_pos[: self.n_positions]
+        taps = replace(self.taps(0), projections=self._first_projections(inputs))
+        return self.after_block(0, self.network.blocks[0](resid, taps))
+
+    def after_block(self, layer: int, resid: Stream) -> Prediction:
+        """On from what a block put out under `taps(layer)`, through a network that nobody watches."""
+        for later in range(layer + 1, self.last + 1):
+            resid = self.network.blocks[later](resid, self.taps(later))
+        return fused_read_out(self.network, resid if self.trim else resid[:, self.rows])
+
+    def watched(self, inputs: Inputs) -> Prediction:
+        """From the start, calling each hooked or replaced module as `model(inputs)` would."""
+        network, firings = self.network, Counter[Site]()
+
+        def counted(site: Site, activation: Tensor) -> Tensor:
+            firings[site] += 1
+            return self.edits[site](activation)
+
+        edits = {site: partial(counted, site) for site in self.edits}
+        if has_own_hooks(network) or is_replaced(network) or is_watched(network.ln_final, network.unembed):
+            with carrying({block: Taps(_in_layer(edits, layer)) for layer, block in enumerate(network.blocks)}):
+                prediction = network(inputs)[:, self.rows]
+        else:
+            prediction = Pass(network, self.n_positions, self.rows, edits, self.trim)._block_by_block(inputs)
+        for site in sorted(edits):
+            if firings[site] != 1:
+                fault = "fired more than once" if firings[site] else "never fired"
+                raise Unavailable(f"The hook {site} {fault} in this model, so it can't be read or patched.")
+        return prediction
+
+    def _block_by_block(self, inputs: Inputs) -> Prediction:
+        resid = self.network.embedded(inputs)
+        for layer, block in enumerate(self.network.blocks):
+            taps = self.taps(layer)
+            if is_watched(block):
+                with carrying({block: Taps(taps.edits)}):
+                    resid = block(resid)[:, taps.rows]
+            else:
+                resid = block(resid, taps)
+        return self.after_block(self.last, resid)
+
+    def _first_projections(self, inputs: Inputs) -> Projections | None:
+        """With no norm in between, the first heads can act on the few input features and skip the wide stream."""
+        network = self.network
+        one_row = len(picked(range(self.n_positions), self.taps(0).rows)) == 1
+        if not (isinstance(inputs, Prompt) and network.architecture.post_norm) or one_row or EMBEDDING in self.edits:
+            return None
+        attn = network.blocks[0].attn
+        W, offset = attn.joint_weights()
+        if network.pos_embed is not None:
+            offset = offset + network.W_pos[: self.n_positions] @ W
+        return attn.split((inputs.features @ (network.embed.table() @ W)).add_(offset))
+
+
+def fused_read_out(network: Network, resid: Stream) -> Prediction:
+    return network.unembed(normalise(network.ln_final, resid, fused=True))
+
+
+def _in_layer(edits: Edits, layer: int) -> dict[str, Edit]:
+    return {site.kind: edit for site, edit in edits.items() if site.layer == layer}

@@ -1,0 +1,29 @@
+"""Telling whether a module still computes just what we wrote. Only then may a run take short cuts through it."""
+
+from typing import TypeVar
+
+from torch import nn
+from transformer_lens.hook_points import HookPoint
+
+from mechstat.core.hooks import has_global_hooks, has_own_hooks
+
+ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
+
+_STOCK_FORWARD: dict[type, object] = {cls: cls.forward for cls in (HookPoint, nn.ModuleList)}
+
+
+def stock(cls: ModuleClass) -> ModuleClass:
+    """Declare a class whose computation the short cuts know. Its subclasses are not included."""
+    _STOCK_FORWARD[cls] = cls.forward
+    return cls
+
+
+def is_replaced(module: nn.Module) -> bool:
+    """Whether the module is of another class than ours, or has had its `forward` overridden."""
+    return _STOCK_FORWARD.get(type(module)) is not type(module).forward or "forward" in vars(module)
+
+
+def is_watched(*modules: nn.Module) -> bool:
+    """Whether any part of these modules is hooked or replaced."""
+    parts = (part for module in modules for part in module.modules())
+    return has_global_hooks() or any(has_own_hooks(part) or is_replaced(part) for part in parts)
