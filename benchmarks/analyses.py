@@ -1,9 +1,10 @@
 """What three analyses of `mean-shift` cost on one thread, in passes of `predict`. Run it on a quiet machine."""
 
 from functools import partial
+from statistics import median
 
 import torch
-from timing import seconds_per_call
+from timing import ratio, times
 
 import mechstat
 
@@ -20,5 +21,6 @@ for name, (analysis, arguments, n) in CASES.items():
         "predict": partial(model.predict, model.task.sample(n)),
         name: partial(analysis, model, model.task, *arguments, n=n),
     }
-    seconds = seconds_per_call(rivals, rounds=5)
-    print(f"{name:<12}{n:>6,} episodes{seconds[name]:6.2f} s{seconds[name] / seconds['predict']:6.2f} passes")
+    seconds = times(rivals, rounds=7)
+    passes = ratio(seconds[name], seconds["predict"])
+    print(f"{name:<12}{n:>6,} episodes{median(seconds[name]):6.2f} s, passes: {passes}")

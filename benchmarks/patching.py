@@ -1,8 +1,10 @@
 """198 patches by layer and position, against TransformerLens's own sweep. Run it on a quiet machine."""
 
+from statistics import median
+
 import numpy as np
 import torch
-from timing import seconds_per_call
+from timing import ratio, times
 from transformer_lens.patching import get_act_patch_block_every
 
 import mechstat
@@ -28,8 +30,8 @@ def ours() -> None:
     answers["ours"] = table.loc[table["metric"] == "recovered", "value"].to_numpy()
 
 
-seconds = seconds_per_call({"TransformerLens": transformer_lens, "mechstat": ours}, rounds=2)
+seconds = times({"TransformerLens": transformer_lens, "mechstat": ours}, rounds=5)
 print(f"{len(answers['ours'])} patches on {len(base)} pairs, {torch.get_num_threads()} threads")
-print(*(f"{name}: {value:.2f} s" for name, value in seconds.items()), sep="\n")
-print(f"{seconds['TransformerLens'] / seconds['mechstat']:.1f}x faster, intervals included")
+print(*(f"{name}: {median(values):.2f} s" for name, values in seconds.items()), sep="\n")
+print(f"times faster, intervals included: {ratio(seconds['TransformerLens'], seconds['mechstat'])}")
 print(f"largest difference: {np.abs(answers['ours'] - answers['theirs']).max():.1e}")

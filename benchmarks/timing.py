@@ -5,13 +5,23 @@ from collections.abc import Callable, Mapping
 from statistics import median
 
 
-def seconds_per_call(rivals: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, float]:
-    """The median over the rounds, after one round to warm up."""
-    times: dict[str, list[float]] = {name: [] for name in rivals}
+def times(rivals: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, list[float]]:
+    """Each rival's seconds per call in each round, after one round to warm up."""
+    found: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds + 1):
         for name, call in rivals.items():
             began = time.perf_counter()
             for _ in range(calls):
                 call()
-            times[name].append((time.perf_counter() - began) / calls)
-    return {name: median(values[1:]) for name, values in times.items()}
+            found[name].append((time.perf_counter() - began) / calls)
+    return {name: values[1:] for name, values in found.items()}
+
+
+def seconds_per_call(rivals: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, float]:
+    return {name: median(values) for name, values in times(rivals, rounds, calls).items()}
+
+
+def ratio(top: list[float], bottom: list[float]) -> str:
+    """The median over the rounds, and the range."""
+    ratios = [a / b for a, b in zip(top, bottom, strict=True)]
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"

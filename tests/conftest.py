@@ -20,3 +20,9 @@ def reference():
 def quick_tuned_lens(monkeypatch):
     monkeypatch.setattr("mechstat.analysis.readout.translators._ITERATIONS", 3)
     monkeypatch.setattr("mechstat.analysis.readout.translators._ROWS", 256)
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield

@@ -20,6 +20,7 @@ from mechstat.core.forms import check_values
 Prediction = Float[Tensor, "episode query out"]
 Targets = Shaped[Tensor, "episode query"]
 PerQuery = Float[Tensor, "episode query"]
+Hypotheses = Float[Tensor, "episode query hypothesis out"]
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ class Output(ABC):
     def expectation(self, prediction: Prediction) -> Prediction:
         """Probabilities or the mean: the scale on which predictions mix linearly."""
         return prediction
+
+    def mix(self, predictions: Hypotheses, log_weights: Float[Tensor, "episode query hypothesis"]) -> Prediction:
+        """The prediction of a weighted mixture of hypotheses."""
+        return (log_weights.exp()[..., None] * predictions).sum(2)
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,9 @@ class _Classes(Output):
     def expectation(self, prediction: Prediction) -> Prediction:
         return self.log_probabilities(prediction).exp()
 
+    def mix(self, predictions: Hypotheses, log_weights: Float[Tensor, "episode query hypothesis"]) -> Prediction:
+        return (log_weights[..., None] + self.log_probabilities(predictions)).logsumexp(2)
+
 
 @dataclass(frozen=True)
 class Binary(_Classes):
@@ -151,6 +159,9 @@ class Binary(_Classes):
 
     def encode(self, targets: Targets) -> Prediction:
         return 2 * targets[..., None].double() - 1
+
+    def mix(self, predictions: Hypotheses, log_weights: Float[Tensor, "episode query hypothesis"]) -> Prediction:
+        return super().mix(predictions, log_weights).diff(dim=-1)
 
     def _weight(self, share_of_class_1: PerQuery) -> PerQuery:
         return 1 + (self.miss_cost - 1) * share_of_class_1

@@ -8,19 +8,48 @@ from torch import Tensor
 
 Inputs = Float[Tensor, "episode point dim"]
 Responses = Float[Tensor, "episode point"]
+Weights = Float[Tensor, "episode point dim"]
 PerHypothesis = Float[Tensor, "episode point hypothesis"]
 
 #: The least noise variance that Bayes assumes. A subspace that fits noiseless data would otherwise have
 #: infinite evidence. It covers the rounding of y to float32; 1e-7 would blur the posterior.
 JITTER = 1e-12
+# An episode with a point that lies nearer than this to the span of those before it takes the slow, safe way.
+_LEAST_NEW_PART = 1e-4
 
 
-def least_squares_weights(x: Inputs, y: Responses) -> Float[Tensor, "episode point dim"]:
+def least_squares_weights(x: Inputs, y: Responses) -> Weights:
     """The least-squares fit of minimum norm to the points before each point."""
-    weights = torch.zeros_like(x)
-    for t in range(1, x.shape[1]):
-        weights[:, t] = (torch.linalg.pinv(x[:, :t]) @ y[:, :t, None])[..., 0]
+    weights, live = torch.zeros_like(x), x.flatten(0, 1).any(0)
+    if x.shape[1] > 1 and live.any():
+        # A coordinate that is always zero gets no weight, and would only make every fit singular.
+        x, y = x[:, :-1, live], y[:, :-1]
+        fits, sound = _fits_of_full_rank(x, y)
+        if not sound.all():
+            fits[~sound] = _fits_of_any_rank(x[~sound], y[~sound])
+        weights[:, 1:, live] = fits
     return weights
+
+
+def _fits_of_full_rank(x: Inputs, y: Responses) -> tuple[Weights, Bool[Tensor, " episode"]]:
+    """The fit to the points up to each point, and whether the episode is well enough conditioned to trust it."""
+    dim = x.shape[2]
+    # Up to dim points are fitted exactly. Each adds a step along the part of its x that is new.
+    new_directions, triangle = torch.linalg.qr(x[:, :dim].mT)
+    steps = torch.linalg.solve_triangular(triangle.mT, y[:, :dim, None], upper=False)
+    fits = [(steps * new_directions.mT).cumsum(1)]
+    sound = triangle.diagonal(dim1=1, dim2=2).abs().amin(1) > _LEAST_NEW_PART * x.norm(dim=2).amax(1)
+
+    gram, moment = x[:, :dim].mT @ x[:, :dim], x[:, :dim].mT @ y[:, :dim, None]
+    for t in range(dim, x.shape[1]):
+        gram.addcmul_(x[:, t, :, None], x[:, t, None, :])
+        moment.addcmul_(x[:, t, :, None], y[:, t, None, None])
+        fits.append(torch.linalg.solve_ex(gram, moment).result.mT)
+    return torch.cat(fits, 1), sound
+
+
+def _fits_of_any_rank(x: Inputs, y: Responses) -> Weights:
+    return torch.cat([(torch.linalg.pinv(x[:, :t]) @ y[:, :t, None]).mT for t in range(1, x.shape[1] + 1)], 1)
 
 
 def posterior_predictive(

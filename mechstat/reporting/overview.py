@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from mechstat.reporting.sections import Exhibit, Findings
+from mechstat.reporting.findings import Exhibit, Findings
 from mechstat.results.result import Result
 
 #: For each analysis that is shown, its view and the one metric drawn.

@@ -12,9 +12,8 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from mechstat.core.task import Task
-from mechstat.reporting.answers import Answer
+from mechstat.reporting.findings import SECTIONS, Answer, Exhibit, Findings
 from mechstat.reporting.provenance import versions
-from mechstat.reporting.sections import QUESTIONS, Exhibit, Findings
 from mechstat.results import theme
 from mechstat.results.text import to_csv
 
@@ -57,10 +56,10 @@ def _asset(name: str) -> str:
 
 def _sections(findings: Findings) -> list[dict[str, Any]]:
     sections = []
-    for anchor, question in QUESTIONS.items():
+    for anchor, heading, *_ in SECTIONS:
         cards = [_card(name, exhibit) for name, exhibit in findings.exhibits.items() if exhibit.section == anchor]
         if cards:
-            sections.append({"anchor": anchor, "question": question, "cards": cards})
+            sections.append({"anchor": anchor, "question": heading, "cards": cards})
     return sections
 
 

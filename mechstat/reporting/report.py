@@ -8,12 +8,12 @@ from mechstat.core.errors import require, whole_number
 from mechstat.core.files import StrPath, check_writable, write_atomically
 from mechstat.core.progress import progress_bar
 from mechstat.core.task import Task, check_declared
-from mechstat.reporting.answers import answers
 from mechstat.reporting.attention import attention_data
+from mechstat.reporting.findings import answers, investigate
 from mechstat.reporting.overview import overview
 from mechstat.reporting.page import Chapter, render
 from mechstat.reporting.provenance import facts, rebuilding_call
-from mechstat.reporting.sections import investigate
+from mechstat.reporting.sections.section import Case
 from mechstat.subject.subject import Subject, check_subject
 
 Models = Subject | Sequence[Subject] | Mapping[str, Subject]
@@ -56,10 +56,9 @@ def write_report(
     with progress_bar(transient=True) as bar:
         line = bar.add_task("report", total=None)
         for label, subject in models.items():
-            findings = investigate(subject, task, n, seed, lambda step: bar.update(line, description=step))
-            results = {name: exhibit.result for name, exhibit in findings.exhibits.items()}
+            findings = investigate(Case(subject, task, n, seed), lambda step: bar.update(line, description=step))
             attention = attention_data(subject, task, seed, _ATTENTION_BYTES // len(models))
-            chapters.append(Chapter(label, facts(subject), answers(results, task), findings, attention))
+            chapters.append(Chapter(label, facts(subject), answers(findings, task), findings, attention))
     together = overview({chapter.label: chapter.findings for chapter in chapters})
     command = command or rebuilding_call(list(models.values()), task, path, n, seed, str(note))
     write_atomically(path, render(chapters, together, task, seed, str(note), command).encode(errors="replace"))

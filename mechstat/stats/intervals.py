@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import combinations_with_replacement
 
 import numpy as np
 import torch
@@ -42,14 +43,17 @@ class Smooth:
 
     def with_error(self, weights: Float[Tensor, "draw episode"], terms: Terms) -> tuple[Tensor, Tensor]:
         """The statistic and its delta-method standard error, under each weighting of the episodes."""
-        totals = torch.tensordot(weights, terms, 1).requires_grad_()
+        # Each term's totals lie together in memory, since the statistics take the terms one by one.
+        by_term = terms.movedim(-1, 0).contiguous()
+        totals = (weights @ by_term).requires_grad_()
         with torch.enable_grad():
-            value = self.function(totals)
+            value = self.function(totals.movedim(0, -1))
             (gradient,) = torch.autograd.grad(value.sum(), totals)
-        # The matrix of products is symmetric, so each pair of terms is summed once and counted twice.
-        i, j = torch.triu_indices(terms.shape[-1], terms.shape[-1])
-        products = torch.tensordot(weights, terms[..., i] * terms[..., j] * (2 - (i == j).double()), 1)
-        variance = (gradient[..., i] * products * gradient[..., j]).sum(-1).clamp_min(0)
+        variance = torch.zeros_like(value)
+        for i, j in combinations_with_replacement(range(len(by_term)), 2):
+            products = weights @ (by_term[i] * by_term[j])
+            variance.addcmul_(gradient[i] * products, gradient[j], value=1 if i == j else 2)
+        variance = variance.clamp_min(0)
         n = len(terms)
         return value.detach(), (variance * (n / (n - 1) if n > 1 else math.nan)).sqrt()
 
@@ -57,10 +61,12 @@ class Smooth:
         values, errors = self.with_error(_resampling_weights(len(terms)), terms)
         value, error = values[0], errors[0]
         pivots = ((values[1:] - value) / errors[1:]).nan_to_num(0, math.inf, -math.inf).T.contiguous()
+        # NumPy's sort is several times faster than torch's.
+        pivots.numpy().sort()
         rank = round(TAIL * (_RESAMPLES + 1))
         student = t_quantile(len(terms))
         # With a handful of episodes, many resamples have no spread at all and their pivots mean nothing.
-        tails = (side.topk(rank).values[:, -1] for side in (pivots, -pivots))
+        tails = pivots[:, -rank], -pivots[:, rank - 1]
         upper, lower = (tail.where(tail.abs() < 1e3, student).clamp_min(0) for tail in tails)
         return torch.stack([value, value - upper * error, value + lower * error], -1)
 
@@ -92,7 +98,8 @@ def _pearson(totals: Float[Tensor, "*batch 6"]) -> Float[Tensor, "*batch"]:
 
 
 def _quotient(totals: Float[Tensor, "*batch 2"]) -> Float[Tensor, "*batch"]:
-    return totals[..., 0] / totals[..., 1]
+    top, bottom = totals.unbind(-1)
+    return top / bottom
 
 
 def _root_of_quotient(totals: Float[Tensor, "*batch 2"]) -> Float[Tensor, "*batch"]:

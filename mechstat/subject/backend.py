@@ -69,6 +69,9 @@ class Backend(ABC):
     def has_hooks(self) -> bool:
         """Whether hooks of the user's are attached."""
 
+    def may_overwrite_activations(self) -> bool:
+        return True
+
     def replaced_modules(self) -> list[str]:
         """The parts that the user is known to have replaced or overridden."""
         return []

@@ -70,12 +70,12 @@ class Capture(NamedTuple):
     activations: dict[Site, Tensor]
 
 
-def capture(run: Run, sites: Iterable[Site]) -> Capture:
+def capture(run: Run, sites: Iterable[Site], copy: bool) -> Capture:
+    """`copy` is for a run in which something further on, such as a user's hook, may overwrite an activation."""
     activations: dict[Site, Tensor] = {}
 
     def record(site: Site, activation: Tensor) -> Tensor:
-        # A copy, since a user's hook further on may change the activation in place.
-        activations[site] = activation.detach().clone()
+        activations[site] = activation.detach().clone() if copy else activation.detach()
         return activation
 
     prediction = run({site: partial(record, site) for site in sites})

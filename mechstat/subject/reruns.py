@@ -25,10 +25,10 @@ class Patched(NamedTuple):
 class Reruns:
     """The plain way, with a full pass for each rerun. A backend that knows short cuts subclasses it."""
 
-    def __init__(self, run: Run, sites: Iterable[Site]) -> None:
+    def __init__(self, run: Run, sites: Iterable[Site], copy: bool = True) -> None:
         self._run = run
         #: Those of the run with no edits.
-        self.prediction, self.activations = capture(run, sites)
+        self.prediction, self.activations = capture(run, sites, copy)
 
     def edited(self, edits: Edits) -> Prediction:
         return self._run(edits)

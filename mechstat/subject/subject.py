@@ -1,6 +1,7 @@
 """All that an analysis may ask of a model, whether it is ours or someone else's."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,8 +86,9 @@ class Subject:
     def capture(
         self, episodes: Episodes, sites: Iterable[Site], *, queries: Rows = ALL_ROWS, trim: bool = False
     ) -> Capture:
-        """The predictions, and a private copy of the activation at each site."""
-        return capture(lambda edits: self.run(episodes, edits, queries=queries, trim=trim), sites)
+        """The predictions, and the activation at each site."""
+        run = partial(self.run, episodes, queries=queries, trim=trim)
+        return capture(run, sites, copy=self.backend.may_overwrite_activations())
 
     @torch.no_grad()
     def reruns(

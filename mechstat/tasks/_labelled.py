@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,12 +12,60 @@ from torch import Tensor
 
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, require
+from mechstat.core.forms import Labelled
+from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Prediction
-from mechstat.core.task import Predictor
+from mechstat.core.task import Predictor, Task
 from mechstat.oracles import classifiers
 
 # The scale in the code of Chaudhry and Gadkari; their equation 10 has none.
 AUTHORS_KERNEL_SCALE = 1 / math.sqrt(32)
+
+
+#: Each class's mean, and its standard deviation in every direction.
+Classes = tuple[Float[Tensor, "episode cls dim"], Float[Tensor, "episode cls"] | None]
+
+
+class LabelledTask(Task):
+    """Round Gaussian classes in `dim` dimensions: `n_context` labelled points, and then a query."""
+
+    if TYPE_CHECKING:  # each task declares these with its own defaults
+
+        @property
+        def dim(self) -> int: ...
+
+        @property
+        def n_context(self) -> int: ...
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        limit_episode_size(self, self.dim * self.n_context, "Lower dim or n_context.")
+
+    @property
+    def form(self) -> Labelled:
+        return Labelled(self.dim, self.n_context)
+
+    def _classes(self, latents: Mapping[str, Tensor]) -> Classes:
+        """A standard deviation of None is the same for all classes."""
+        raise NotImplementedError
+
+    def _flip_query(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
+        return self._with_query_in(episodes, 1 - episodes.targets.long())
+
+    def _with_query_in(self, episodes: Episodes, label: Int[Tensor, "episode 1"]) -> Episodes:
+        """Move the query to another class, with the same noise."""
+        x, y = all_points(episodes)
+        means, sigma = self._classes(episodes.latents)
+        noise = x[:, -1:] - own_class(means, y[:, -1:])
+        if sigma is not None:
+            noise *= (sigma.gather(1, label) / sigma.gather(1, y[:, -1:]))[..., None]
+        x[:, -1:], y[:, -1:] = own_class(means, label) + noise, label
+        return assemble(x, y, episodes.latents)
+
+
+def opposite(mu: Float[Tensor, "episode dim"]) -> Float[Tensor, "episode 2 dim"]:
+    """Class 0 at -mu and class 1 at mu."""
+    return torch.stack([-mu, mu], 1)
 
 
 def assemble(

@@ -1,13 +1,45 @@
 """What the tasks that mix levels of complexity (orders, dimensions) have in common."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require, whole_number
+from mechstat.core.outputs import Prediction
+from mechstat.core.task import Interchange, Mixture, Task
+from mechstat.oracles.mixtures import log_posterior
+
+
+class MixtureTask(Task):
+    """A task that writes `mixture`. Bayes, the posterior and its interchange follow from that."""
+
+    #: The name of the posterior among the statistics and the interchanges.
+    _POSTERIOR: ClassVar[str]
+
+    @property
+    def _levels(self) -> tuple[int, ...]:
+        """One for each hypothesis."""
+        raise NotImplementedError
+
+    def bayes(self, episodes: Episodes) -> Prediction:
+        return self._average(self.mixture(episodes))
+
+    def posterior(self, episodes: Episodes) -> Float[Tensor, "episode query hypothesis"]:
+        """The probability of each hypothesis, given what each query has seen."""
+        return log_posterior(self.mixture(episodes)).exp()
+
+    def interchanges(self) -> dict[str, Interchange]:
+        return {self._POSTERIOR: self._with_posterior} if len(self._levels) > 1 else {}
+
+    def _with_posterior(self, base: Episodes, source: Episodes) -> Prediction:
+        return self._average(self.mixture(base)._replace(log_evidence=self.mixture(source).log_evidence))
+
+    def _average(self, mixture: Mixture) -> Prediction:
+        return self.output.mix(mixture.predictions, log_posterior(mixture))
 
 
 def ascending(name: str, levels: tuple[int, ...]) -> tuple[int, ...]:

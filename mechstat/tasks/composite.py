@@ -1,5 +1,6 @@
 """Composite hypotheses in a small context: does a model average over parameters, or plug in an estimate?"""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,8 @@ from torch import Tensor
 
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
-from mechstat.core.forms import Labelled
-from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Binary, Prediction
-from mechstat.core.task import Counterfactual, Predictor, Statistic, Task
+from mechstat.core.task import Counterfactual, Predictor, Statistic
 from mechstat.oracles.gaussian_classes import (
     Means,
     PerClass,
@@ -25,10 +24,19 @@ from mechstat.oracles.gaussian_classes import (
     student_log_density,
     summarise,
 )
-from mechstat.tasks._labelled import all_points, assemble, observed, own_class, pinned, standard_normal
+from mechstat.tasks._labelled import (
+    Classes,
+    LabelledTask,
+    all_points,
+    assemble,
+    observed,
+    own_class,
+    pinned,
+    standard_normal,
+)
 
 
-class Composite(Task):
+class Composite(LabelledTask):
     """Tell N(mean_1, sigma_1² I) from N(mean_0, sigma_0² I), with all four new in each episode.
 
     Each 1 / sigma² is Gamma with mean 1 and shape `precision_shape`, and each mean is
@@ -52,11 +60,6 @@ class Composite(Task):
             self.precision_shape >= 0.5,
             f"precision_shape must be at least 0.5, not {self.precision_shape}: sigma would grow too large.",
         )
-        limit_episode_size(self, self.dim * self.n_context, "Lower dim or n_context.")
-
-    @property
-    def form(self) -> Labelled:
-        return Labelled(self.dim, self.n_context)
 
     def draw(self, n: int, rng: np.random.Generator, means: Any = None, sigma: Any = None) -> Episodes:
         precision = torch.from_numpy(rng.gamma(self.precision_shape, 1 / self.precision_shape, (n, 2)))
@@ -109,14 +112,8 @@ class Composite(Task):
         x, y = all_points(episodes)
         return assemble(x, 1 - y, {name: value.flip(1) for name, value in episodes.latents.items()})
 
-    def _flip_query(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
-        """Move the query to the other class, with the same noise."""
-        x, y = all_points(episodes)
-        means, sigma = episodes.latents["means"], episodes.latents["sigma"][..., None]
-        noise = (x[:, -1:] - own_class(means, y[:, -1:])) / own_class(sigma, y[:, -1:])
-        y[:, -1] = 1 - y[:, -1]
-        x[:, -1:] = own_class(means, y[:, -1:]) + own_class(sigma, y[:, -1:]) * noise
-        return assemble(x, y, episodes.latents)
+    def _classes(self, latents: Mapping[str, Tensor]) -> Classes:
+        return latents["means"], latents["sigma"]
 
 
 def _summary(episodes: Episodes) -> Summary:

@@ -14,16 +14,16 @@ from mechstat.core.errors import MechstatError, require
 from mechstat.core.forms import Tokens
 from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Categorical, Prediction
-from mechstat.core.task import Counterfactual, Interchange, Mixture, Predictor, Statistic, Task
+from mechstat.core.task import Counterfactual, Mixture, Predictor, Statistic
 from mechstat.oracles.markov import chain_probabilities, ngram_counts, ngram_log_probabilities, table_order
-from mechstat.oracles.mixtures import log_posterior, running_evidence
-from mechstat.tasks._levels import ascending, other_level, pinned_level, uniform_prior
+from mechstat.oracles.mixtures import running_evidence
+from mechstat.tasks._levels import MixtureTask, ascending, other_level, pinned_level, uniform_prior
 
 Orders = Int[Tensor, " episode"]
 Transitions = Float[Tensor, "episode row vocab"]
 
 
-class Markov(Task):
+class Markov(MixtureTask):
     """Predict the next token of a new chain in each episode, its order uniform on `orders`.
 
     Each row of the transition table is Dirichlet(`concentration`), and the first k tokens of an order-k
@@ -34,6 +34,8 @@ class Markov(Task):
     vocab: PositiveInt = 3
     length: PositiveInt = 300
     concentration: PositiveFloat = 1.0
+
+    _POSTERIOR = "order_posterior"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,9 +70,6 @@ class Markov(Task):
         order, transitions = episodes.latents["order"], episodes.latents["transitions"].double()
         return chain_probabilities(_tokens(episodes), order, transitions)[:, 1:].log()
 
-    def bayes(self, episodes: Episodes) -> Prediction:
-        return _average(self.mixture(episodes))
-
     def mixture(self, episodes: Episodes) -> Mixture:
         tokens = _tokens(episodes)
         predictions = torch.stack(
@@ -84,10 +83,6 @@ class Markov(Task):
             log_evidence=running_evidence(log_predictive)[:, 1:],
         )
 
-    def posterior(self, episodes: Episodes) -> Float[Tensor, "episode query hypothesis"]:
-        """The probability of each of `orders`, given the tokens that each query has seen."""
-        return log_posterior(self.mixture(episodes)).exp()
-
     def estimators(self) -> dict[str, Predictor]:
         return {
             f"order_{order}{suffix}": partial(self._ngram, order, pseudocount)
@@ -97,18 +92,16 @@ class Markov(Task):
 
     def statistics(self) -> dict[str, Statistic]:
         counts = {f"counts_{order}": partial(self._counts, order) for order in range(self.orders[-1] + 1)}
-        return {"order_posterior": self.posterior, **counts}
+        return {self._POSTERIOR: self.posterior, **counts}
 
     def counterfactuals(self) -> dict[str, Counterfactual]:
         if len(self.orders) == 1:
             return {"resample_chain": self._resample_chain}
         return {"resample_chain": self._resample_chain, "resample_order": self._resample_order}
 
-    def interchanges(self) -> dict[str, Interchange]:
-        return {"order_posterior": self._with_posterior} if len(self.orders) > 1 else {}
-
-    def _with_posterior(self, base: Episodes, source: Episodes) -> Prediction:
-        return _average(self.mixture(base)._replace(log_evidence=self.mixture(source).log_evidence))
+    @property
+    def _levels(self) -> tuple[int, ...]:
+        return self.orders
 
     def _limit(self, order: int) -> None:
         # Order 64 is past the limit for any vocabulary, and the cap keeps the power itself small.
@@ -164,10 +157,6 @@ class Markov(Task):
         last = chain_probabilities(tokens, orders, tables)[:, -1]
         target = (last.cumsum(-1)[:, :-1] <= noise[:, -1:]).sum(-1, keepdim=True)
         return _assemble(torch.cat([tokens, target], 1), orders, tables)
-
-
-def _average(mixture: Mixture) -> Prediction:
-    return (log_posterior(mixture)[..., None] + mixture.predictions).exp().sum(2).log()
 
 
 def _tokens(episodes: Episodes) -> Int[Tensor, "episode position"]:

@@ -1,5 +1,6 @@
 """Task A of Chaudhry and Gadkari: a linear test with a nuisance shift."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,24 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from mechstat.core.episodes import Episodes
-from mechstat.core.forms import Labelled
-from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Binary, Prediction
-from mechstat.core.task import Counterfactual, Interchange, Predictor, Statistic, Task
+from mechstat.core.task import Counterfactual, Interchange, Predictor, Statistic
 from mechstat.oracles.classifiers import class_means
 from mechstat.oracles.mean_shift import mean_shift_bayes, mean_shift_llr
-from mechstat.tasks._labelled import all_points, assemble, observed, pinned, standard_normal, two_class_estimators
+from mechstat.tasks._labelled import (
+    Classes,
+    LabelledTask,
+    all_points,
+    assemble,
+    observed,
+    opposite,
+    pinned,
+    standard_normal,
+    two_class_estimators,
+)
 
 
-class MeanShift(Task):
+class MeanShift(LabelledTask):
     """Tell N(shift + mu, I) from N(shift - mu, I), with a new unit vector mu and shift in each episode."""
 
     dim: PositiveInt = 16
@@ -27,14 +36,6 @@ class MeanShift(Task):
     shift_std: NonNegativeFloat = 3.0
 
     output = Binary()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        limit_episode_size(self, self.dim * self.n_context, "Lower dim or n_context.")
-
-    @property
-    def form(self) -> Labelled:
-        return Labelled(self.dim, self.n_context)
 
     def draw(self, n: int, rng: np.random.Generator, mu: Any = None, shift: Any = None) -> Episodes:
         mu = pinned("mu", mu, self._draw_mu(n, rng))
@@ -126,12 +127,8 @@ class MeanShift(Task):
         x[:, :-1] += step[:, None]
         return assemble(x, y, {**episodes.latents, "shift": episodes.latents["shift"] + step})
 
-    def _flip_query(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
-        """Move the query to the other class, with the same noise."""
-        x, y = all_points(episodes)
-        x[:, -1] -= 2 * (2 * y[:, -1:] - 1) * episodes.latents["mu"]
-        y[:, -1] = 1 - y[:, -1]
-        return assemble(x, y, episodes.latents)
+    def _classes(self, latents: Mapping[str, Tensor]) -> Classes:
+        return latents["shift"][:, None] + opposite(latents["mu"]), None
 
     def _resample_query(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
         x, y = all_points(episodes)

@@ -1,17 +1,19 @@
 """A test between several Gaussian classes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
 
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
 from mechstat.core.forms import Labelled
 from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Categorical, Prediction
-from mechstat.core.task import Counterfactual, Predictor, Statistic, Task
+from mechstat.core.task import Counterfactual, Predictor, Statistic
 from mechstat.oracles.gaussian_classes import (
     Means,
     Summary,
@@ -20,10 +22,19 @@ from mechstat.oracles.gaussian_classes import (
     mean_posterior,
     summarise,
 )
-from mechstat.tasks._labelled import all_points, assemble, observed, own_class, pinned, standard_normal
+from mechstat.tasks._labelled import (
+    Classes,
+    LabelledTask,
+    all_points,
+    assemble,
+    observed,
+    own_class,
+    pinned,
+    standard_normal,
+)
 
 
-class MultiClass(Task):
+class MultiClass(LabelledTask):
     """Tell equally likely classes N(mean_c, I) apart, with new means from N(0, mean_std² I) per episode."""
 
     dim: PositiveInt = 4
@@ -102,13 +113,12 @@ class MultiClass(Task):
         means = self._draw_means(len(episodes), rng)
         return assemble(x + own_class(means - episodes.latents["means"], y), y, {"means": means})
 
+    def _classes(self, latents: Mapping[str, Tensor]) -> Classes:
+        return latents["means"], None
+
     def _move_query(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
-        """Move the query to another class, with the same noise."""
-        x, y = all_points(episodes)
-        means, moved = episodes.latents["means"], y.clone()
-        moved[:, -1] += torch.from_numpy(rng.integers(1, self.n_classes, size=len(episodes)))
-        moved %= self.n_classes
-        return assemble(x + (own_class(means, moved) - own_class(means, y)), moved, episodes.latents)
+        step = torch.from_numpy(rng.integers(1, self.n_classes, size=len(episodes)))
+        return self._with_query_in(episodes, (episodes.targets.long() + step[:, None]) % self.n_classes)
 
 
 def _classify(episodes: Episodes, means: Means) -> Prediction:

@@ -15,8 +15,8 @@ from mechstat.core.errors import require
 from mechstat.core.forms import Pairs
 from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Prediction, Real
-from mechstat.core.task import Counterfactual, Interchange, Mixture, Predictor, Statistic, Task
-from mechstat.oracles.mixtures import log_posterior, running_evidence
+from mechstat.core.task import Counterfactual, Mixture, Predictor, Statistic
+from mechstat.oracles.mixtures import running_evidence
 from mechstat.oracles.regression import (
     JITTER,
     Inputs,
@@ -26,7 +26,7 @@ from mechstat.oracles.regression import (
     posterior_predictive,
 )
 from mechstat.tasks._labelled import pinned, standard_normal
-from mechstat.tasks._levels import ascending, other_level, pinned_level, uniform_prior
+from mechstat.tasks._levels import MixtureTask, ascending, other_level, pinned_level, uniform_prior
 
 Weights = Float[Tensor, "episode dim"]
 
@@ -34,7 +34,7 @@ Weights = Float[Tensor, "episode dim"]
 NOISELESS_RIDGE_PENALTY = 0.1
 
 
-class Regression(Task):
+class Regression(MixtureTask):
     """Predict y = w · x + noise, with x standard normal and a new w in each episode.
 
     The first d coordinates of w are standard normal and the rest zero, with d uniform on `active_dims`
@@ -49,12 +49,14 @@ class Regression(Task):
 
     output = Real()
 
+    _POSTERIOR = "dim_posterior"
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "active_dims", ascending("active_dims", self._dims))
-        require(self._dims[-1] <= self.dim, f"active_dims={self._dims} can't exceed dim={self.dim}.")
+        object.__setattr__(self, "active_dims", ascending("active_dims", self._levels))
+        require(self._levels[-1] <= self.dim, f"active_dims={self._levels} can't exceed dim={self.dim}.")
         require((self.live_dims or 0) <= self.dim, f"live_dims={self.live_dims} can't exceed dim={self.dim}.")
-        size = self.n_points * (self.dim + len(self._dims)) + len(self._dims) * self.dim**2
+        size = self.n_points * (self.dim + len(self._levels)) + len(self._levels) * self.dim**2
         limit_episode_size(self, size, "Lower dim or n_points, or list fewer active_dims.")
 
     def replace(self, **parameters: Any) -> Self:
@@ -67,7 +69,7 @@ class Regression(Task):
         return Pairs(self.dim, self.n_points)
 
     def draw(self, n: int, rng: np.random.Generator, active_dim: Any = None, w: Any = None) -> Episodes:
-        active = torch.from_numpy(rng.choice(self._dims, n))
+        active = torch.from_numpy(rng.choice(self._levels, n))
         if active_dim is not None:
             active_dim = pinned_level("active_dim", active_dim, 1)
             require(active_dim <= self.dim, f"A pinned active_dim can't exceed dim={self.dim}.")
@@ -84,23 +86,16 @@ class Regression(Task):
     def oracle(self, episodes: Episodes) -> Prediction:
         return _signal(episodes.inputs["x"], episodes.latents["w"])[..., None]
 
-    def bayes(self, episodes: Episodes) -> Prediction:
-        return _average(self.mixture(episodes))
-
     def mixture(self, episodes: Episodes) -> Mixture:
         x, y = _observed(episodes)
-        active = self._mask(torch.tensor(self._dims))
+        active = self._mask(torch.tensor(self._levels))
         mean, variance = posterior_predictive(x, y, active, max(self.noise_std**2, JITTER))
         return Mixture(
-            names=tuple(f"dim_{d}" for d in self._dims),
-            prior=uniform_prior(self._dims, x.device),
+            names=tuple(f"dim_{d}" for d in self._levels),
+            prior=uniform_prior(self._levels, x.device),
             predictions=mean[..., None],
             log_evidence=running_evidence(normal_log_density(y[..., None], mean, variance))[:, :-1],
         )
-
-    def posterior(self, episodes: Episodes) -> Float[Tensor, "episode query hypothesis"]:
-        """The probability of each of `active_dims`, given the points before each query."""
-        return log_posterior(self.mixture(episodes)).exp()
 
     def estimators(self) -> dict[str, Predictor]:
         fits = {f"least_squares_{d}": partial(_least_squares, d) for d in self._rival_dims}
@@ -108,23 +103,17 @@ class Regression(Task):
 
     def statistics(self) -> dict[str, Statistic]:
         return {
-            "dim_posterior": self.posterior,
+            self._POSTERIOR: self.posterior,
             "w": lambda episodes: episodes.latents["w"][:, None].expand(-1, self.n_points, -1),
             **{f"least_squares_w_{d}": partial(_fitted_weights, d) for d in self._rival_dims},
         }
 
     def counterfactuals(self) -> dict[str, Counterfactual]:
         changes: dict[str, Counterfactual] = {"resample_w": self._resample_w, "negate_w": self._negate_w}
-        return changes if len(self._dims) == 1 else {**changes, "resample_dim": self._resample_dim}
-
-    def interchanges(self) -> dict[str, Interchange]:
-        return {"dim_posterior": self._with_posterior} if len(self._dims) > 1 else {}
-
-    def _with_posterior(self, base: Episodes, source: Episodes) -> Prediction:
-        return _average(self.mixture(base)._replace(log_evidence=self.mixture(source).log_evidence))
+        return changes if len(self._levels) == 1 else {**changes, "resample_dim": self._resample_dim}
 
     @property
-    def _dims(self) -> tuple[int, ...]:
+    def _levels(self) -> tuple[int, ...]:
         return self._half_and_full if self.active_dims is None else self.active_dims
 
     @property
@@ -134,7 +123,7 @@ class Regression(Task):
     @property
     def _rival_dims(self) -> list[int]:
         """A control that has one active dimension is compared with the default pair as well."""
-        return sorted({*self._dims, *(self._half_and_full if len(self._dims) == 1 else ())})
+        return sorted({*self._levels, *(self._half_and_full if len(self._levels) == 1 else ())})
 
     def _mask(self, active: Int[Tensor, " n"]) -> Bool[Tensor, "n dim"]:
         return torch.arange(self.dim) < active[:, None]
@@ -156,7 +145,7 @@ class Regression(Task):
     def _resample_dim(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
         """Another active dimension. The coordinates of w that both subspaces have stay as they were."""
         before = episodes.latents["active_dim"]
-        active = other_level(before, self._dims, rng)
+        active = other_level(before, self._levels, rng)
         shared = self._mask(before.minimum(active))
         return self._rerun(episodes, active, episodes.latents["w"].where(shared, self._draw_w(active, rng)))
 
@@ -166,10 +155,6 @@ class Regression(Task):
         # With no noise the residual is only rounding, which shouldn't pile up.
         noise = y - _signal(x, episodes.latents["w"]) if self.noise_std else torch.zeros_like(y)
         return _assemble(x, noise, active, w)
-
-
-def _average(mixture: Mixture) -> Prediction:
-    return (log_posterior(mixture).exp()[..., None] * mixture.predictions).sum(2)
 
 
 def _assemble(x: Inputs, noise: Responses, active: Int[Tensor, " episode"], w: Weights) -> Episodes:

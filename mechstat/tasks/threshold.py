@@ -1,6 +1,7 @@
 """A linear test with unequal class priors and error costs: does a model move its threshold?"""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,15 +13,22 @@ from torch import Tensor
 
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
-from mechstat.core.forms import Labelled
-from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Binary, Prediction
-from mechstat.core.task import Counterfactual, Predictor, Statistic, Task
+from mechstat.core.task import Counterfactual, Predictor, Statistic
 from mechstat.oracles.mean_shift import mean_shift_bayes, mean_shift_llr
-from mechstat.tasks._labelled import all_points, assemble, observed, pinned, standard_normal
+from mechstat.tasks._labelled import (
+    Classes,
+    LabelledTask,
+    all_points,
+    assemble,
+    observed,
+    opposite,
+    pinned,
+    standard_normal,
+)
 
 
-class Threshold(Task):
+class Threshold(LabelledTask):
     """Tell N(mu, I) from N(-mu, I), with a new unit vector mu in each episode, when the classes are unequal.
 
     The `rate` of class 1 is Beta with mean `prior` and parameters summing to `prior_strength`, or is
@@ -34,17 +42,9 @@ class Threshold(Task):
     prior_strength: PositiveFloat | None = 2.0
     miss_cost: PositiveFloat = 3.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        limit_episode_size(self, self.dim * self.n_context, "Lower dim or n_context.")
-
     @property
     def output(self) -> Binary:
         return Binary(self.miss_cost)
-
-    @property
-    def form(self) -> Labelled:
-        return Labelled(self.dim, self.n_context)
 
     def draw(self, n: int, rng: np.random.Generator, mu: Any = None, rate: Any = None) -> Episodes:
         mu = pinned("mu", mu, F.normalize(standard_normal(rng, n, self.dim), dim=-1))
@@ -120,12 +120,8 @@ class Threshold(Task):
         mu = episodes.latents["mu"]
         return assemble(x - 2 * (2 * y[..., None] - 1) * mu[:, None], y, {**episodes.latents, "mu": -mu})
 
-    def _flip_query(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
-        """Move the query to the other class, with the same noise."""
-        x, y = all_points(episodes)
-        x[:, -1] -= 2 * (2 * y[:, -1:] - 1) * episodes.latents["mu"]
-        y[:, -1] = 1 - y[:, -1]
-        return assemble(x, y, episodes.latents)
+    def _classes(self, latents: Mapping[str, Tensor]) -> Classes:
+        return opposite(latents["mu"]), None
 
 
 def _draw_labels(

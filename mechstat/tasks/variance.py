@@ -1,5 +1,6 @@
 """Task B of Chaudhry and Gadkari: a quadratic test."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,22 @@ from torch import Tensor
 
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
-from mechstat.core.forms import Labelled
-from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Binary, Prediction
-from mechstat.core.task import Counterfactual, Interchange, Predictor, Statistic, Task
+from mechstat.core.task import Counterfactual, Interchange, Predictor, Statistic
 from mechstat.oracles.variance import class_energies, variance_bayes, variance_llr
-from mechstat.tasks._labelled import all_points, assemble, observed, pinned, standard_normal, two_class_estimators
+from mechstat.tasks._labelled import (
+    Classes,
+    LabelledTask,
+    all_points,
+    assemble,
+    observed,
+    pinned,
+    standard_normal,
+    two_class_estimators,
+)
 
 
-class Variance(Task):
+class Variance(LabelledTask):
     """Tell N(0, sigma_1² I) from N(0, sigma_0² I), with both sigmas uniform on `sigma_range` per episode."""
 
     dim: PositiveInt = 16
@@ -31,11 +39,6 @@ class Variance(Task):
         super().__post_init__()
         low, high = self.sigma_range
         require(low < high, f"sigma_range must be (low, high) with low < high, not {self.sigma_range}.")
-        limit_episode_size(self, self.dim * self.n_context, "Lower dim or n_context.")
-
-    @property
-    def form(self) -> Labelled:
-        return Labelled(self.dim, self.n_context)
 
     def draw(self, n: int, rng: np.random.Generator, sigma: Any = None) -> Episodes:
         sigma = pinned("sigma", sigma, self._draw_sigma(n, rng))
@@ -89,13 +92,9 @@ class Variance(Task):
         x, y = all_points(episodes)
         return assemble(x, 1 - y, {"sigma": episodes.latents["sigma"].flip(1)})
 
-    def _flip_query(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
-        """Move the query to the other class, with the same noise."""
-        x, y = all_points(episodes)
-        sigma = episodes.latents["sigma"]
-        x[:, -1] *= sigma.gather(1, 1 - y[:, -1:]) / sigma.gather(1, y[:, -1:])
-        y[:, -1] = 1 - y[:, -1]
-        return assemble(x, y, episodes.latents)
+    def _classes(self, latents: Mapping[str, Tensor]) -> Classes:
+        sigma = latents["sigma"]
+        return sigma.new_zeros(*sigma.shape, self.dim), sigma
 
     def _resample_query(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
         x, y = all_points(episodes)

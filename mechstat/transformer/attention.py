@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 
-from mechstat.subject.layout import picked
 from mechstat.subject.sites import HEAD_INPUTS, INSIDE_HEADS
 from mechstat.transformer import kernels
 from mechstat.transformer.config import Architecture
@@ -55,19 +54,20 @@ class Attention(nn.Module):
     def attend(self, q_input: HeadInput, k_input: HeadInput, v_input: HeadInput, taps: Taps) -> PerHead:
         """Each head's weighted mean of its values, at the rows that the taps ask for."""
         n_episodes, n_positions = k_input.shape[:2]
-        rows = picked(range(n_positions), taps.rows)
-        if taps.fused and not taps.edit_any((*HEAD_INPUTS, *INSIDE_HEADS)):
-            if (z := taps.dictated("z", n_episodes)) is not None:
-                return z
-            if len(rows) == 1:
-                return self._attend_from(rows[0], k_input)
+        unseen = taps.fused and not taps.edit_any((*HEAD_INPUTS, *INSIDE_HEADS))
+        if unseen and (z := taps.dictated("z", n_episodes)) is not None:
+            return z
+        rows, bias = taps.pick(torch.arange(n_positions, device=k_input.device), axis=0), taps.bias
+        if bias is None and (whole := self.score_bias(n_positions)) is not None:
+            bias = taps.pick(whole)
+        if unseen and len(rows) == 1:
+            return self._attend_from(taps.pick(k_input)[:, 0], k_input, bias)
 
         q, k, v = self._queries_keys_values(q_input, k_input, v_input, taps)
-        bias = self.score_bias(n_positions)
-        q, bias = q[:, taps.rows], None if bias is None else bias[:, taps.rows]
         if taps.fused and "pattern" not in taps.edits:
-            return kernels.attend(q / self.attn_scale, k, v, bias, rows if self.causal else None)
-        scores = einsum(q, k, "e dest head d, e source head d -> e head dest source") / self.attn_scale
+            last_visible = rows if self.causal and taps.bias is None else None
+            return kernels.attend(taps.pick(q / self.attn_scale), k, v, bias, last_visible)
+        scores = einsum(taps.pick(q), k, "e dest head d, e source head d -> e head dest source") / self.attn_scale
         scores = self.hook_attn_scores(scores if bias is None else scores + bias)
         pattern = taps("pattern", self.hook_pattern, scores.softmax(-1))
         return einsum(pattern, v, "e head dest source, e source head d -> e dest head d")
@@ -119,14 +119,15 @@ class Attention(nn.Module):
             v = _per_head(v_input, self.W_V) + self.b_V
         return taps("q", self.hook_q, q), taps("k", self.hook_k, k), taps("v", self.hook_v, v)
 
-    def _attend_from(self, row: int, x: Stream) -> Float[Tensor, "episode 1 head d_head"]:
+    def _attend_from(
+        self, row: Float[Tensor, "episode d_model"], x: Stream, bias: kernels.Bias | None
+    ) -> Float[Tensor, "episode 1 head d_head"]:
         """With one query it is cheaper to pull it back through W_K, and to apply W_V after averaging."""
-        q = (x[:, row] @ self.W_Q + self.b_Q[:, None]) / self.attn_scale  # [head, episode, d_head]
+        q = (row @ self.W_Q + self.b_Q[:, None]) / self.attn_scale  # [head, episode, d_head]
         # b_K adds the same to every score. It stays in so that it has a gradient, as on the hooked path.
         key_bias = (q @ self.b_K[..., None]).transpose(0, 1)
         scores = torch.baddbmm(key_bias, (q @ self.W_K.mT).transpose(0, 1), x.mT)  # [episode, head, source]
-        bias = self.score_bias(x.shape[1])
-        pattern = (scores if bias is None else scores + bias[:, row]).softmax(-1)
+        pattern = (scores if bias is None else scores + bias[:, 0]).softmax(-1)
         z = (pattern @ x).transpose(0, 1) @ self.W_V + self.b_V[:, None]
         return rearrange(z, "head episode d -> episode 1 head d")
 

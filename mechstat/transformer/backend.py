@@ -67,6 +67,9 @@ class NetworkBackend(Backend):
     def has_hooks(self) -> bool:
         return is_hooked(self.network)
 
+    def may_overwrite_activations(self) -> bool:
+        return is_watched(self.network)
+
     def replaced_modules(self) -> list[str]:
         names = [name for name, module in self.network.named_modules() if is_replaced(module)]
         outermost = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]

@@ -51,7 +51,7 @@ class Block(nn.Module):
             attn_out = self.attn(*inputs, per_head=False, taps=taps)
         else:
             attn_out = self.attn(*inputs, per_head=self.cfg.use_attn_result)
-        return self.from_attn_out(resid[:, taps.rows], attn_out, taps)
+        return self.from_attn_out(taps.pick(resid), attn_out, taps)
 
     def from_attn_out(self, resid_pre: Stream, attn_out: Stream, taps: Taps) -> Stream:
         resid = self._add(resid_pre, taps("attn_out", self.hook_attn_out, attn_out), self.ln1, taps)
@@ -64,7 +64,8 @@ class Block(nn.Module):
             mlp_in = taps("mlp_in", self.hook_mlp_in, resid.clone())
         mlp_out = taps.dictated("mlp_out", len(resid))
         if mlp_out is None:
-            mlp_out = self.mlp(self.read(mlp_in, self.ln2, taps))
+            x = self.read(mlp_in, self.ln2, taps)
+            mlp_out = self.mlp.fused(x) if taps.fused else self.mlp(x)
         return self.from_mlp_out(resid, mlp_out, taps)
 
     def from_mlp_out(self, resid_mid: Stream, mlp_out: Stream, taps: Taps) -> Stream:

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 Bias = Float[Tensor, "#head dest source"]
@@ -17,7 +17,7 @@ def attend(
     k: Float[Tensor, "episode source head d_head"],
     v: Float[Tensor, "episode source head d_head"],
     bias: Bias | None,
-    last_visible: list[int] | None,
+    last_visible: Int[Tensor, " dest"] | None,
 ) -> Float[Tensor, "episode dest head d_head"]:
     """softmax(q k + bias) v. Under a causal bias, `last_visible` is the last source that each row can see."""
     q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
@@ -32,9 +32,9 @@ def attend(
     return z.transpose(1, 2)
 
 
-def _stripe(q: Tensor, k: Tensor, v: Tensor, bias: Bias | None, last_visible: list[int] | None, start: int) -> Tensor:
+def _stripe(q: Tensor, k: Tensor, v: Tensor, bias: Bias | None, last_visible: Tensor | None, start: int) -> Tensor:
     """A few rows, against only the sources that they can see."""
     rows = slice(start, start + _ROWS_AT_ONCE)
-    sources = slice(None if last_visible is None else max(last_visible[rows]) + 1)
+    sources = slice(None if last_visible is None else int(last_visible[rows].max()) + 1)
     mask = None if bias is None else bias[None, :, rows, sources]
     return F.scaled_dot_product_attention(q[:, :, rows], k[:, :, sources], v[:, :, sources], mask, scale=1.0)

@@ -14,6 +14,8 @@ from mechstat.transformer.watched import stock
 
 Stream = Float[Tensor, "episode position d_model"]
 
+_TILE_ELEMENTS = 2**19
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -71,8 +73,15 @@ class MLP(nn.Module):
         self.hook_post = HookPoint()
 
     def forward(self, x: Stream) -> Stream:
-        pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))
-        return F.linear(self.hook_post(self.act_fn(pre)), self.W_out.T, self.b_out)
+        pre = self.hook_pre(x @ self.W_in + self.b_in)
+        return self.hook_post(self.act_fn(pre)) @ self.W_out + self.b_out
+
+    def fused(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+        """The same with no hooks. On a CPU it takes a few rows at a time, so that the hidden layer stays in cache."""
+        n_rows = max(1, _TILE_ELEMENTS // len(self.b_in))
+        if x.is_cpu and not torch.is_grad_enabled() and x.shape[:-1].numel() > n_rows:
+            return torch.cat([self.fused(tile) for tile in x.flatten(0, -2).split(n_rows)]).view(x.shape)
+        return F.linear(self.act_fn(F.linear(x, self.W_in.T, self.b_in)), self.W_out.T, self.b_out)
 
 
 @stock

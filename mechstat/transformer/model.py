@@ -10,6 +10,7 @@ from mechstat.core.task import Task, check_declared
 from mechstat.subject.subject import Subject
 from mechstat.transformer.backend import NetworkBackend
 from mechstat.transformer.config import Architecture, Initialisation
+from mechstat.transformer.encodings import FormEncoding
 from mechstat.transformer.hooked_config import HOOK_FLAGS, config_fields, to_architecture
 from mechstat.transformer.initialise import initialise
 from mechstat.transformer.network import Network
@@ -22,6 +23,8 @@ class Model(Network, Subject):
 
     Get one from `mechstat.load`, `mechstat.train` or `Model.from_config`.
     """
+
+    encoding: FormEncoding[Any]
 
     def __init__(self, architecture: Architecture, form: Form, output: Output, task: Task | None = None) -> None:
         super().__init__(architecture, form, output)

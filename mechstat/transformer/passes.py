@@ -38,8 +38,14 @@ class Pass:
         resid = self.network.embed(inputs)
         if self.network.pos_embed is not None:
             resid = resid + self.network.W_pos[: self.n_positions]
-        taps = replace(self.taps(0), projections=self._first_projections(inputs))
-        return self.after_block(0, self.network.blocks[0](resid, taps))
+        embedding = self.edits[EMBEDDING](resid) if EMBEDDING in self.edits else resid
+        # An edit that only reads the embedding leaves it a linear map of the features.
+        projections = self._first_projections(inputs) if embedding is resid else None
+        taps = self.taps(0)
+        others = {kind: edit for kind, edit in taps.edits.items() if kind != EMBEDDING.kind}
+        return self.after_block(
+            0, self.network.blocks[0](embedding, replace(taps, edits=others, projections=projections))
+        )
 
     def after_block(self, layer: int, resid: Stream) -> Prediction:
         """On from what a block put out under `taps(layer)`, through a network that nobody watches."""
@@ -73,7 +79,7 @@ class Pass:
             taps = self.taps(layer)
             if is_watched(block):
                 with carrying({block: Taps(taps.edits)}):
-                    resid = block(resid)[:, taps.rows]
+                    resid = taps.pick(block(resid))
             else:
                 resid = block(resid, taps)
         return self.after_block(self.last, resid)
@@ -81,8 +87,8 @@ class Pass:
     def _first_projections(self, inputs: Inputs) -> Projections | None:
         """With no norm in between, the first heads can act on the few input features and skip the wide stream."""
         network = self.network
-        one_row = len(picked(range(self.n_positions), self.taps(0).rows)) == 1
-        if not (isinstance(inputs, Prompt) and network.architecture.post_norm) or one_row or EMBEDDING in self.edits:
+        one_row = self.last == 0 and self.trim and len(picked(range(self.n_positions), self.rows)) == 1
+        if not (isinstance(inputs, Prompt) and network.architecture.post_norm) or one_row:
             return None
         attn = network.blocks[0].attn
         W, offset = attn.joint_weights()

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -13,28 +12,30 @@ from torch import Tensor
 
 from mechstat.core.outputs import Prediction
 from mechstat.subject.edits import Constant, Edit, Edits, Region, confined
-from mechstat.subject.layout import Rows, as_rows, picked
+from mechstat.subject.layout import ALL_ROWS, Rows, as_rows, picked
 from mechstat.subject.reruns import Patch, Patched, Reruns
 from mechstat.subject.shape import Shape
-from mechstat.subject.sites import EMBEDDING, INSIDE_HEADS, Site
+from mechstat.subject.sites import EMBEDDING, Site
 from mechstat.transformer.embeddings import Inputs
 from mechstat.transformer.layers import Stream
 from mechstat.transformer.network import Network
+from mechstat.transformer.one_source import OneSource
 from mechstat.transformer.passes import Pass, fused_read_out
+from mechstat.transformer.reach import Changed, Crossing, Reach, places_in_extended
 from mechstat.transformer.taps import Projections, Taps, padded
 
-# The most numbers in one activation of a batch of patches.
-_BATCH_ELEMENTS = {"cpu": 2**21, "accelerator": 2**26}
+# The most numbers in one activation of a batch of patches. Larger ones leave the cache, and the allocator's pool.
+_BATCH_ELEMENTS = {"cpu": 2**22, "accelerator": 2**26}
 # Where a rerun can enter a block without computing anything before it.
 _ENTRIES = ("attn_out", "resid_mid", "resid_post")
-_FUSED = Taps(fused=True)
 
 
 class _Change(NamedTuple):
     """How one patch's activation differs from the base run's."""
 
-    positions: Sequence[int]
-    values: Float[Tensor, "episode position ..."]
+    patch: int
+    positions: list[int]
+    values: Stream
 
 
 class IncrementalReruns(Reruns):
@@ -45,8 +46,11 @@ class IncrementalReruns(Reruns):
         self._n_episodes, self._n_positions = inputs.shape
         self._queries = picked(range(self._n_positions), rows)
         self._projections: dict[int, Projections] = {}
+        self._one_source: dict[int, OneSource] = {}
+        self._reach = Reach(shape, self._n_positions, self._queries)
+        self._budget = _BATCH_ELEMENTS["cpu" if inputs.device.type == "cpu" else "accelerator"]
         kept = {*sites, EMBEDDING, *shape.sites("z", *_ENTRIES)}
-        super().__init__(lambda edits: self._pass(edits).fused(inputs), kept)
+        super().__init__(lambda edits: self._pass(edits).fused(inputs), kept, copy=False)
 
     def edited(self, edits: Edits) -> Prediction:
         if not edits:
@@ -55,7 +59,7 @@ class IncrementalReruns(Reruns):
         taps = onward.taps(first.layer)
         entries = [site for site in self._shape.sites(*_ENTRIES) if site.layer == first.layer and not first < site]
         if entries:
-            resid = self._finish_block(entries[-1], self.activations[entries[-1]][:, taps.rows], taps.rows, taps)
+            resid = self._finish_block(entries[-1], taps.pick(self.activations[entries[-1]]), ALL_ROWS, taps)
         else:
             resid = self._network.blocks[first.layer](self._entering(first.layer), taps)
         return onward.after_block(first.layer, resid)
@@ -68,154 +72,152 @@ class IncrementalReruns(Reruns):
             else:
                 yield Patched([index], self.edited(confined(replacements, regions))[None])
         for site, singles in by_site.items():
-            changes, unreached = self._changes(site, singles, replacements[site]), set(singles)
-            size = self._batch_size(site, singles.values())
-            while batch := dict(islice(changes, size)):
-                unreached -= batch.keys()
-                yield Patched(list(batch), self._predict(site, list(batch.values())))
+            unreached = set(singles)
+            for batch in self._batches(site, self._changes(site, singles, replacements[site])):
+                indices = [change.patch for change in batch]
+                unreached.difference_update(indices)
+                yield Patched(indices, self._predict(site, batch))
             if unreached:
                 yield Patched(sorted(unreached), self.prediction.expand(len(unreached), -1, -1, -1))
 
-    def _changes(self, site: Site, regions: dict[int, Region], replacement: Edit) -> Iterator[tuple[int, _Change]]:
+    def _changes(self, site: Site, regions: dict[int, Region], replacement: Edit) -> Iterator[_Change]:
         """Each patch that can move a query, as a change to its site or, inside attention, to attention's output."""
         values = self._replaced(site, replacement)
         z_under = lru_cache(maxsize=1)(lambda positions: self._z_under(Region(site, None, positions), values))
         # Sorted so that the heads' patches at one position follow each other, and share a pass of attention.
         for index, region in sorted(regions.items(), key=lambda item: item[1].positions or ()):
-            positions = self._reached(region)
+            positions = self._reach.of(region)
             if not positions:
                 continue
-            if site.head_axis is None:
-                change = _Change(positions, values[:, as_rows(positions)])
-            else:
+            rows = as_rows(positions)
+            if site.head_axis is not None:
                 # A new query or pattern moves only its own row, so one pass with all replaced serves every patch.
                 z = values if site.kind == "z" else z_under(region.positions if site.kind in ("k", "v") else None)
-                change = self._written(site.layer, region.heads, positions, z)
-            if not (site.kind == "resid_pre" and self._is_base(site.layer, change)):
-                yield index, change
+                yield _Change(index, positions, self._attn_out_with(z, site.layer, region.heads, rows))
+            elif site.kind != "resid_pre" or not torch.equal(values[:, rows], self._entering(site.layer)[:, rows]):
+                yield _Change(index, positions, values[:, rows])
 
     def _replaced(self, site: Site, replacement: Edit) -> Tensor:
         if isinstance(replacement, Constant):
             return replacement.value.expand(self._shape.activation_shape(site, self._n_episodes, self._n_positions))
         return replacement(self.activations[site])
 
-    def _is_base(self, layer: int, change: _Change) -> bool:
-        return torch.equal(change.values, self._entering(layer)[:, as_rows(change.positions)])
-
-    def _reached(self, region: Region) -> list[int]:
-        """The positions at which a patch changes something that a query reads."""
-        site, positions = region.site, region.positions
-        needed = self._needed(site.layer - 1 if site.kind == "resid_pre" else site.layer)
-        if positions is None:
-            return needed
-        if site.kind in ("k", "v"):
-            return self._seeing(min(positions), needed)
-        return sorted(set(positions).intersection(needed))
-
-    def _needed(self, layer: int) -> list[int]:
-        """The positions at which a block's output can reach a query."""
-        if layer == self._shape.n_layers - 1:
-            return sorted(self._queries)
-        return list(range(max(self._queries) + 1 if self._shape.causal else self._n_positions))
-
-    def _seeing(self, source: int, positions: list[int]) -> list[int]:
-        return [position for position in positions if position >= source] if self._shape.causal else positions
-
     def _z_under(self, region: Region, values: Tensor) -> Float[Tensor, "episode position head d_head"]:
+        """Every head's output, with new values in a region of the queries, keys, values or patterns."""
         site = region.site
-        assert site.kind in INSIDE_HEADS
-        block, rows = self._network.blocks[site.layer], as_rows(self._needed(site.layer))
+        block, rows = self._network.blocks[site.layer], as_rows(self._reach.needed(site.layer))
         edit = confined({site: Constant(values)}, [region])[site]
-        taps = Taps({site.kind: edit}, True, rows, self._n_positions, self._base_projections(site.layer))
+        taps = Taps({site.kind: edit}, fused=True, rows=rows, n_positions=self._n_positions)
+        taps = replace(taps, projections=self._base_projections(site.layer))
         z = block.attn.attend(*block.attention_inputs(self._entering(site.layer), taps), taps)
         return padded(z, rows, self._n_positions)
 
-    def _written(self, layer: int, heads: tuple[int, ...] | None, positions: list[int], z: Tensor) -> _Change:
+    def _attn_out_with(self, z: Tensor, layer: int, heads: tuple[int, ...] | None, rows: Rows) -> Stream:
         """Attention's output when some heads take this z. The others' share of it is not computed again."""
-        rows, chosen = as_rows(positions), slice(None) if heads is None else list(heads)
+        chosen = ALL_ROWS if heads is None else as_rows(heads)
         difference = z[:, rows][:, :, chosen] - self.activations[Site("z", layer)][:, rows][:, :, chosen]
         W_O = self._network.blocks[layer].attn.W_O[chosen]
-        base = self.activations[Site("attn_out", layer)][:, rows]
-        return _Change(positions, base + difference.flatten(2) @ W_O.flatten(0, 1))
+        return self.activations[Site("attn_out", layer)][:, rows] + difference.flatten(2) @ W_O.flatten(0, 1)
 
-    def _predict(self, site: Site, changes: list[_Change]) -> Float[Tensor, "patch episode query out"]:
-        next_layer = site.layer
-        if site.kind != "resid_pre":
-            # The rest of a block treats each row on its own, so all the patches' rows go through it side by side.
-            entry = site if site.head_axis is None else Site("attn_out", site.layer)
-            rows = as_rows([position for change in changes for position in change.positions])
-            changes = _like(changes, self._finish_block(entry, _side_by_side(changes), rows, _FUSED))
-            next_layer += 1
-        for layer in range(next_layer, self._shape.n_layers):
-            changes = self._through_block(layer, changes)
-        slots = {position: slot for slot, position in enumerate(self._queries)}
-        outputs = _like(changes, fused_read_out(self._network, _side_by_side(changes)))
-        return _overlaid(self.prediction, [_Change([slots[p] for p in at], values) for at, values in outputs])
+    def _batches(self, site: Site, changes: Iterable[_Change]) -> Iterator[list[_Change]]:
+        batch: list[_Change] = []
+        for change in changes:
+            if batch and not self._go_together(site, [each.positions for each in (*batch, change)]):
+                yield batch
+                batch = []
+            batch.append(change)
+        if batch:
+            yield batch
 
-    def _finish_block(self, site: Site, activation: Stream, rows: Rows, taps: Taps) -> Stream:
+    def _go_together(self, site: Site, changed: Changed) -> bool:
+        held = self._n_episodes * sum(map(len, changed)) * self._shape.d_model
+        if max(held, self._elements_per_episode(site, changed)) > self._budget:
+            return False
+        if not self._later_layers(site):
+            return True
+        # A patch must not lose a short cut by the company that it keeps.
+        routes = {self._reach.route([own]) for own in (changed[0], changed[-1])}
+        return routes == {self._reach.route(changed)}
+
+    def _elements_per_episode(self, site: Site, changed: Changed) -> int:
+        layers, widest = self._later_layers(site), self._shape.widest(self._n_positions)
+        if not layers:
+            return sum(map(len, changed)) * widest
+        n_rows = max(len(self._reach.needed(layers[0])), *map(len, changed))
+        return len(changed) * max(n_rows * widest, self._n_positions * self._shape.d_model)
+
+    def _later_layers(self, site: Site) -> range:
+        return range(site.layer if site.kind == "resid_pre" else site.layer + 1, self._shape.n_layers)
+
+    def _predict(self, site: Site, batch: list[_Change]) -> Float[Tensor, "patch episode query out"]:
+        changed: Changed = [change.positions for change in batch]
+        entry = site if site.head_axis is None else Site("attn_out", site.layer)
+        # The rest of a block treats each row on its own, so all the patches' rows go through it side by side.
+        taps = Taps(fused=True, rows=as_rows([position for own in changed for position in own]))
+        size = max(1, self._budget // self._elements_per_episode(site, changed))
+        crossings = []
+        for layer in self._later_layers(site):
+            crossings.append(self._reach.crossing(layer, self._network.blocks[layer].attn, changed))
+            changed = crossings[-1].changed
+
+        outputs = []
+        for start in range(0, self._n_episodes, size):
+            episodes = slice(start, start + size)
+            resid = torch.cat([change.values[episodes] for change in batch], 1)
+            if site.kind != "resid_pre":
+                resid = self._finish_block(entry, resid, episodes, taps)
+            for crossing in crossings:
+                resid = self._cross(crossing, resid, episodes)
+            outputs.append(fused_read_out(self._network, resid))
+        extended = torch.cat([self.prediction, torch.cat(outputs)], 1)
+        return extended[:, places_in_extended(changed, self._queries)].transpose(0, 1)
+
+    def _finish_block(self, site: Site, activation: Stream, episodes: slice, taps: Taps) -> Stream:
         block = self._network.blocks[site.layer]
         match site.kind:
             case "attn_out":
-                return block.from_attn_out(self._entering(site.layer)[:, rows], activation, taps)
+                return block.from_attn_out(taps.pick(self._entering(site.layer)[episodes]), activation, taps)
             case "resid_mid":
                 return block.from_resid_mid(activation, taps)
             case "mlp_out":
-                return block.from_mlp_out(self.activations[Site("resid_mid", site.layer)][:, rows], activation, taps)
+                resid_mid = self.activations[Site("resid_mid", site.layer)]
+                return block.from_mlp_out(taps.pick(resid_mid[episodes]), activation, taps)
         return block.from_resid_post(activation, taps)
 
-    def _through_block(self, layer: int, changes: list[_Change]) -> list[_Change]:
-        """The patches go through as one batch, each with its own copy of the episodes."""
-        block = self._network.blocks[layer]
-        positions = self._seeing(min(change.positions[0] for change in changes), self._needed(layer))
-        taps = Taps(fused=True, rows=as_rows(positions), n_positions=self._n_positions)
-        few_changed = 2 * sum(len(change.positions) for change in changes) < len(changes) * self._n_positions
-        if few_changed and len(positions) > 1:
-            projected = _like(changes, self._project(layer, _side_by_side(changes)))
-            taps = replace(taps, projections=_overlaid(self._base_projections(layer), projected).flatten(0, 1))
-        resid = block(_overlaid(self._entering(layer), changes).flatten(0, 1), taps)
-        return [_Change(positions, values) for values in resid.split(self._n_episodes)]
+    def _cross(self, crossing: Crossing, resid: Stream, episodes: slice) -> Stream:
+        if crossing.places is None:
+            return self._cross_sharing(crossing, resid, episodes)
+        base = self._entering(crossing.layer)[episodes]
+        if resid.shape[1] < crossing.places.numel():
+            resid = torch.cat([base, resid], 1).index_select(1, crossing.places.flatten())
+        # The patches go along the axis of episodes.
+        resid = self._network.blocks[crossing.layer](resid.reshape(-1, *base.shape[1:]), crossing.taps)
+        return resid.reshape(len(base), -1, base.shape[-1])
 
-    def _batch_size(self, site: Site, regions: Iterable[Region]) -> int:
-        shape, n_positions = self._shape, self._n_positions
-        n_blocks_after = shape.n_layers - site.layer - (site.kind != "resid_pre")
-        if n_blocks_after > 1:
-            n_rows = n_positions
-        else:
-            n_rows = max(len(self._queries), *(len(self._reached(region)) for region in regions))
-        per_episode = max(n_rows * shape.widest(n_positions), n_positions * shape.d_model)
-        budget = _BATCH_ELEMENTS["cpu" if self.prediction.device.type == "cpu" else "accelerator"]
-        return max(1, budget // (self._n_episodes * per_episode))
-
-    def _pass(self, edits: Edits) -> Pass:
-        return Pass(self._network, self._n_positions, self._rows, edits, self._trim)
-
-    def _entering(self, layer: int) -> Stream:
-        return self.activations[Site("resid_post", layer - 1) if layer else EMBEDDING]
+    def _cross_sharing(self, crossing: Crossing, resid: Stream, episodes: slice) -> Stream:
+        layer, block = crossing.layer, self._network.blocks[crossing.layer]
+        extended = torch.cat([self._entering(layer)[episodes], resid], 1)
+        projections = torch.cat([self._base_projections(layer)[episodes], self._project(layer, resid)], 1)
+        taps = replace(crossing.taps, projections=projections)
+        if crossing.sources is not None:
+            if layer not in self._one_source:
+                self._one_source[layer] = OneSource(block.attn, self._base_projections(layer))
+            attn_out = self._one_source[layer].attn_out(episodes, crossing.sources, extended, taps)
+            if attn_out is not None:
+                return block.from_attn_out(taps.pick(extended), attn_out, taps)
+        return block(extended, taps)
 
     def _project(self, layer: int, resid: Stream) -> Projections:
         block = self._network.blocks[layer]
-        return block.attn.project(block.read(resid, block.ln1, _FUSED))
+        return block.attn.project(block.read(resid, block.ln1, Taps(fused=True)))
 
     def _base_projections(self, layer: int) -> Projections:
         if layer not in self._projections:
             self._projections[layer] = self._project(layer, self._entering(layer))
         return self._projections[layer]
 
+    def _pass(self, edits: Edits) -> Pass:
+        return Pass(self._network, self._n_positions, self._rows, edits, self._trim)
 
-def _side_by_side(changes: list[_Change]) -> Tensor:
-    return changes[0].values if len(changes) == 1 else torch.cat([change.values for change in changes], 1)
-
-
-def _like(changes: list[_Change], side_by_side: Tensor) -> list[_Change]:
-    """The inverse of `_side_by_side`, for other values at the same positions."""
-    parts = side_by_side.split([len(change.positions) for change in changes], 1)
-    return [_Change(change.positions, part) for change, part in zip(changes, parts, strict=True)]
-
-
-def _overlaid(base: Tensor, changes: list[_Change]) -> Float[Tensor, "patch episode position ..."]:
-    copies = base.new_empty(len(changes), *base.shape)
-    for copy, (positions, values) in zip(copies, changes, strict=True):
-        if len(positions) < base.shape[1]:
-            copy.copy_(base)
-        copy[:, as_rows(positions)] = values
-    return copies
+    def _entering(self, layer: int) -> Stream:
+        return self.activations[Site("resid_post", layer - 1) if layer else EMBEDDING]

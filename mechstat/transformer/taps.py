@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mechstat.subject.edits import Constant, Edit
@@ -26,10 +26,12 @@ class Taps:
     #: may the fields below be set.
     fused: bool = False
     #: The positions to put out, and how many there are in all.
-    rows: Rows = field(default_factory=lambda: ALL_ROWS)
+    rows: Rows | Int[Tensor, " row"] = field(default_factory=lambda: ALL_ROWS)
     n_positions: int = 0
     #: The heads' queries, keys and values, where the caller has a cheaper way to them than the block has.
     projections: Projections | None = None
+    #: What to add to the attention scores of `rows`, in the place of the block's own mask and bias.
+    bias: Float[Tensor, "#head row source"] | None = None
 
     def __call__(self, kind: str, point: nn.Module, activation: Tensor) -> Tensor:
         """Pass an activation through the user's hooks, and then through the run's edit."""
@@ -37,11 +39,17 @@ class Taps:
             activation = point(activation)
         if kind not in self.edits:
             return activation
-        if self.rows == ALL_ROWS or kind in _ALWAYS_WHOLE:
+        if self.rows is ALL_ROWS or kind in _ALWAYS_WHOLE:
             return self.edits[kind](activation)
         axis = KINDS[kind].position_axis
         edited = self.edits[kind](padded(activation, self.rows, self.n_positions, axis))
-        return edited[_along(axis, self.rows)]
+        return self.pick(edited, axis)
+
+    def pick(self, values: Tensor, axis: int = 1) -> Tensor:
+        """The rows to put out."""
+        if isinstance(self.rows, Tensor):
+            return values.index_select(axis, self.rows)  # several times faster than indexing
+        return values[_along(axis, self.rows)]
 
     def edit_any(self, kinds: Iterable[str]) -> bool:
         return any(kind in self.edits for kind in kinds)
@@ -51,17 +59,17 @@ class Taps:
         edit = self.edits.get(kind)
         if not (self.fused and isinstance(edit, Constant)):
             return None
-        return edit.value[:, self.rows].expand(n_episodes, *[-1] * (edit.value.ndim - 1))
+        return self.pick(edit.value).expand(n_episodes, *[-1] * (edit.value.ndim - 1))
 
 
-def padded(values: Tensor, rows: Rows, n_positions: int, axis: int = 1) -> Tensor:
+def padded(values: Tensor, rows: Rows | Tensor, n_positions: int, axis: int = 1) -> Tensor:
     """The values at their rows, and zeros at the other positions."""
     whole = values.new_zeros(*values.shape[:axis], n_positions, *values.shape[axis + 1 :])
     whole[_along(axis, rows)] = values
     return whole
 
 
-def _along(axis: int, rows: Rows) -> tuple[Rows, ...]:
+def _along(axis: int, rows: Rows | Tensor) -> tuple[Rows | Tensor, ...]:
     return (*[ALL_ROWS] * axis, rows)
 
 

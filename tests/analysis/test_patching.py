@@ -18,12 +18,6 @@ QUERIES = {"mean-shift": slice(-1, None), "markov": slice(None), "regression": s
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.fixture
-def no_grad():
-    with torch.no_grad():
-        yield
-
-
 class Case:
     def __init__(self, name, norm_placement):
         self.task, self.queries = TASKS[name], QUERIES[name]
@@ -67,7 +61,7 @@ def copying(cache, site, layer, head=slice(None), position=slice(None)):
 def test_the_fast_path_equals_plain_hooks(case, site, by_position):
     table = case.call(mechstat.patch, site, by_position=by_position).table
     rows = table[table["metric"] == "recovered"]
-    places = rows.iloc[:, :-4].to_dict("records")
+    places = rows.drop(columns=["metric", "value", "low", "high"]).to_dict("records")
     expected = [case.recovered(case.run([copying(case.cache, site, **place)])) for place in places]
     assert np.abs(expected).max() > 1e-3
     assert rows["value"].tolist() == pytest.approx(expected, abs=1e-4)

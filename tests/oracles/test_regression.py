@@ -2,8 +2,10 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
+from mechstat.oracles.regression import least_squares_weights
 from mechstat.tasks import Regression
 
 
@@ -81,3 +83,18 @@ def test_subspaces_that_differ_only_in_dead_dimensions_stay_equally_likely():
     assert not episodes.inputs["x"][..., 4:].any()
     np.testing.assert_allclose(task.posterior(episodes), 0.5, atol=1e-6)
     np.testing.assert_allclose(task.bayes(episodes)[:, 6:], task.oracle(episodes)[:, 6:], atol=1e-4)
+
+
+@pytest.mark.parametrize("flaw", ["none", "repeated point", "nearly repeated", "dead coordinate", "twin coordinates"])
+def test_least_squares_on_every_prefix_of_awkward_designs(flaw):
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((3, 9, 4)), rng.standard_normal((3, 9))
+    if flaw in ("repeated point", "nearly repeated"):
+        x[1, 2] = x[1, 0] + (flaw == "nearly repeated") * 1e-7 * rng.standard_normal(4)
+    if flaw == "dead coordinate":
+        x[..., 1] = 0
+    if flaw == "twin coordinates":
+        x[2, :, 3] = x[2, :, 0]
+    found = least_squares_weights(torch.from_numpy(x), torch.from_numpy(y))
+    expected = [[np.linalg.lstsq(a[:t], b[:t], rcond=None)[0] for t in range(9)] for a, b in zip(x, y, strict=True)]
+    np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-9)

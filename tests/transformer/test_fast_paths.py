@@ -1,4 +1,4 @@
-"""The lean path, which training and most analyses take, against the plain hooked one."""
+"""The fused path, which training and most analyses take, against the plain hooked one."""
 
 import pytest
 import torch
@@ -25,10 +25,10 @@ VARIANTS = [
 def test_outputs_and_gradients_are_equal(name, fields, norm_placement):
     task = TASKS[name]
     model, episodes = small_model(task, norm_placement, **fields).double(), task.sample(5)
-    lean, hooked = model.run(episodes), model(episodes)[:, model.layout(episodes).queries]
-    torch.testing.assert_close(lean, hooked)
+    fused, hooked = model.run(episodes), model(episodes)[:, model.layout(episodes).queries]
+    torch.testing.assert_close(fused, hooked)
     weights = list(model.parameters())
-    gradients = [torch.autograd.grad(task.output.loss(p, episodes.targets).sum(), weights) for p in (lean, hooked)]
+    gradients = [torch.autograd.grad(task.output.loss(p, episodes.targets).sum(), weights) for p in (fused, hooked)]
     torch.testing.assert_close(*gradients)
 
 
@@ -69,3 +69,12 @@ def test_a_gpu_gives_the_same_answers():
     model, episodes = small_model(task, relative_positions=2), task.sample(8)
     on_cpu = model.predict(episodes)
     torch.testing.assert_close(model.to("cuda").predict(episodes), on_cpu, atol=1e-4, rtol=0)
+
+
+def test_a_fused_block_compiles_as_one_graph():
+    task = TASKS["mean-shift"]
+    model, episodes = small_model(task, "post"), task.sample(4)
+    expected = model.run(episodes)
+    for block in model.blocks:
+        block.compile(backend="eager", fullgraph=True)
+    torch.testing.assert_close(model.run(episodes), expected)

@@ -124,7 +124,9 @@ class Tally:
         """A row for each cell, metric and group, in that order."""
         episode_groups = self._grouping.episode_groups(self._labels, self._n)
         groups = coordinate_table([group.coordinates for group in self.groups()])
-        cells, names, estimates = [], [], []
+        cells: list[int] = []
+        names: list[str] = []
+        estimates: list[Tensor] = []
         for metric, store in self._stores.items():
             if store is not None:
                 filled = store.filled.nonzero()[:, 0]

@@ -28,10 +28,10 @@ class Simplex:
 
     def figure(self, table: pd.DataFrame) -> tuple[dict[str, Chart], dict[str, pd.DataFrame]]:
         """The view and its data, at the space where the probe does best. Both are empty if there is none."""
-        scores = pd.Series([self._score(table, space) for space in self._points], dtype=float).dropna()
-        if scores.empty:
+        scores = np.array([self._score(table, space) for space in self._points])
+        if np.isnan(scores).all():
             return {}, {}
-        best = list(self._points)[int(scores.idxmax())]
+        best = list(self._points)[np.nanargmax(scores)]
         where = str(best.site) if best.head is None else f"head {best.head} of {best.site}"
         columns = [*_CORNERS, *(f"true_{corner}" for corner in _CORNERS)]
         chart = Chart(

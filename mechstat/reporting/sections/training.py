@@ -1,14 +1,23 @@
-"""A run's history as a Result, so that the page shows it like any other."""
+"""How did the model train?"""
+
+from collections.abc import Iterator
+from functools import partial
 
 from mechstat.analysis.engine.records import describe, tidy
 from mechstat.core.errors import Unavailable
 from mechstat.core.task import Task
+from mechstat.reporting.sections.section import Case, Section, Step
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.subject.subject import Subject
 
 
-def history(model: Subject, task: Task) -> Result:
+def _steps(case: Case) -> Iterator[Step]:
+    yield Step("history", "Validation on fixed episodes during training.", partial(_history, case.model, case.task))
+
+
+def _history(model: Subject, task: Task) -> Result:
+    """As a Result, so that the page shows it like any other."""
     rows = [
         {"episodes_seen": row["episodes"], "metric": metric, "value": value}
         for row in model.meta.get("history", [])
@@ -26,3 +35,6 @@ def history(model: Subject, task: Task) -> Result:
         axes=("episodes_seen",),
     )
     return Result(tidy(rows), describe("history", model, None) | {"notes": []}, {"loss": chart})
+
+
+SECTION = Section("training", "How did it train?", _steps)

@@ -1,0 +1,23 @@
+"""What do single heads do?"""
+
+from collections.abc import Iterator
+from functools import partial
+
+from mechstat.analysis.heads.head_scores import head_scores
+from mechstat.analysis.heads.weights import ov_alignment
+from mechstat.reporting.sections.section import Case, Section, Step, named
+
+
+def _steps(case: Case) -> Iterator[Step]:
+    yield Step(
+        "ov_alignment",
+        "From the weights alone: the label's embedding through each head's OV matrix, against the readout.",
+        partial(ov_alignment, case.model, case.task, seed=case.seed),
+        named("dots"),
+    )
+    yield Step(
+        "head_scores", "The share of attention that goes to each kind of target.", case.call(head_scores, cost=16)
+    )
+
+
+SECTION = Section("heads", "What do the heads do?", _steps)

@@ -1,0 +1,68 @@
+"""What a section of the report is made of, and helpers for writing one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from mechstat.core.task import Task
+from mechstat.results.result import Result
+from mechstat.results.text import with_interval
+from mechstat.subject.subject import Subject
+
+#: By the name of the step that made each.
+Results = Mapping[str, Result]
+
+# Long sequences get fewer episodes, so that a report takes about as long on any task.
+_MOST_EPISODES, _POSITIONS_IN_ALL, _FEWEST_EPISODES = 2048, 68_000, 16
+
+
+class Case:
+    """The model and task under study, and how many episodes to spend on them."""
+
+    def __init__(self, model: Subject, task: Task, n: int | None, seed: int) -> None:
+        self.model, self.task, self.seed = model, task, seed
+        self.n_positions = model.layout(task.sample(1, seed)).n_positions
+        #: As many episodes as a quick analysis can afford.
+        self.affordable = min(_MOST_EPISODES, _POSITIONS_IN_ALL // self.n_positions + 1)
+        self._n = n or self.affordable
+
+    def call(self, analysis: Callable[..., Result], *args: Any, cost: int = 1, **kwargs: Any) -> Callable[[], Result]:
+        """An analysis that costs this many times as much as a quick one gets as many times fewer episodes."""
+        n = max(_FEWEST_EPISODES, self._n // cost)
+        return partial(analysis, self.model, self.task, *args, n=n, seed=self.seed, **kwargs)
+
+
+class Step(NamedTuple):
+    name: str
+    #: One sentence on what it does.
+    method: str
+    run: Callable[[], Result]
+    #: Which of the result's figures to show.
+    views: Callable[[Result], list[str]] = lambda result: list(result.views)[:1]
+
+
+class Section(NamedTuple):
+    anchor: str
+    heading: str
+    steps: Callable[[Case], Iterator[Step]]
+    #: What the top of the page asks, and the sentences that answer it.
+    question: str = ""
+    answer: Callable[[Results, Task], Iterator[str]] = lambda results, task: iter(())
+
+
+def named(*views: str) -> Callable[[Result], list[str]]:
+    return lambda result: list(views)
+
+
+def rows_of(result: Result, metric: str, **coordinates: Any) -> pd.DataFrame:
+    rows = result.table[result.table["metric"] == metric]
+    for name, value in coordinates.items():
+        rows = rows[rows[name] == value]
+    return rows
+
+
+def first_value(rows: pd.DataFrame, percent: bool = False) -> str:
+    row = rows.iloc[0]
+    return with_interval(row["value"], row["low"], row["high"], percent)
