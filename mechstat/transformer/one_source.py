@@ -33,8 +33,8 @@ class OneSource:
         self._pattern = (scores - self._log_total).exp()
         self._results = self._written(einsum(self._pattern, v, "e head dest source, e source head d -> e dest head d"))
 
-    def attn_out(self, episodes: slice, sources: Sources, extended: Stream, taps: Taps) -> Stream | None:
-        """What attention gives on the extended sequence under these taps, or None if that would be imprecise."""
+    def attn_out(self, episodes: slice, sources: Sources, x: Stream, taps: Taps) -> Stream | None:
+        """What attention gives on x, the extended sequence as it reads it, or None if that would be imprecise."""
         assert taps.projections is not None and taps.bias is not None
         _, k, v = taps.projections[:, self._n_positions :].unbind(2)
         scores = einsum(self._q[episodes], k, "e dest head d, e patch head d -> e head dest patch")
@@ -52,7 +52,7 @@ class OneSource:
         # A source's own row has a new query too, so it attends afresh.
         if len(sources.own):
             own = replace(taps, rows=torch.as_tensor(taps.rows)[sources.own], bias=taps.bias[:, sources.own])
-            attn_out[:, sources.own] = self._attn(extended, extended, extended, per_head=False, taps=own)
+            attn_out[:, sources.own] = self._attn(x, x, x, per_head=False, taps=own)
         return attn_out
 
     def _written(self, z: PerHead) -> Float[Tensor, "episode position head d_model"]:

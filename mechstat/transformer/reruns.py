@@ -202,7 +202,8 @@ class IncrementalReruns(Reruns):
         if crossing.sources is not None:
             if layer not in self._one_source:
                 self._one_source[layer] = OneSource(block.attn, self._base_projections(layer))
-            attn_out = self._one_source[layer].attn_out(episodes, crossing.sources, extended, taps)
+            x = block.read(extended, block.ln1, taps)
+            attn_out = self._one_source[layer].attn_out(episodes, crossing.sources, x, taps)
             if attn_out is not None:
                 return block.from_attn_out(taps.pick(extended), attn_out, taps)
         return block(extended, taps)
