@@ -107,6 +107,6 @@ def _mean_over_seeds(table: pd.DataFrame) -> pd.DataFrame:
     with np.errstate(invalid="ignore"):  # infinite values have no spread
         value, spread = rows.agg(lambda v: v.mean(skipna=False)), rows.agg(lambda v: v.std(skipna=False))
     summary = pd.DataFrame({"value": value, "spread": spread, "n": rows.size()}).reset_index()
-    reach = summary["n"].map(t_quantile) * summary["spread"] / np.sqrt(summary["n"])
-    means = summary.assign(seed=MEAN_OVER_SEEDS, low=summary["value"] - reach, high=summary["value"] + reach)
+    half_width = summary["n"].map(t_quantile) * summary["spread"] / np.sqrt(summary["n"])
+    means = summary.assign(seed=MEAN_OVER_SEEDS, low=summary["value"] - half_width, high=summary["value"] + half_width)
     return means[list(table.columns)]

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.offers import per_query
 from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.task_functions import per_query
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.outputs import Prediction

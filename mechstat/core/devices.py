@@ -17,6 +17,10 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     return torch.device(name)
 
 
+def kind_of(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else "accelerator"
+
+
 def check_full_precision(device: str | torch.device) -> None:
     """Try a product, since many settings can shorten one and they differ between versions of torch."""
     # Large enough for a GPU's matrix units, and with more bits than TF32 or half precision keeps.

@@ -32,8 +32,12 @@ class Result:
     views: Mapping[str, Chart] = field(default_factory=dict)
     #: Further tables, such as the points of a scatter.
     data: Mapping[str, pd.DataFrame] = field(default_factory=dict)
-    #: What the analysis fitted, ready for other episodes. None if it fitted nothing, and after `load`.
+    #: What the analysis fitted, ready for other episodes. None if it fitted nothing, and in a saved or pickled copy.
     fitted: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What was fitted holds the live model, which may not survive pickling.
+        return vars(self) | {"fitted": None}
 
     @property
     def coordinates(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Minimising a differentiable loss. Every iterative fit goes through `minimise`, and differs only in its method."""
+"""Minimising a differentiable loss. Every iterative fit goes through `minimise`, and differs only in its minimiser."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ Loss = Callable[[Tensor], Tensor]
 _Evaluate = Callable[[], Tensor]
 
 
-class Method(Protocol):
+class Minimiser(Protocol):
     def improve(self, parameters: Tensor, evaluate: _Evaluate) -> None: ...
 
 
 @torch.enable_grad()
-def minimise(loss: Loss, start: Tensor, method: Method) -> Tensor:
+def minimise(loss: Loss, start: Tensor, minimiser: Minimiser) -> Tensor:
     parameters = start.detach().clone().requires_grad_()
 
     def evaluate() -> Tensor:
@@ -30,7 +30,7 @@ def minimise(loss: Loss, start: Tensor, method: Method) -> Tensor:
         parameters.grad = gradient.contiguous()
         return value.detach()
 
-    method.improve(parameters, evaluate)
+    minimiser.improve(parameters, evaluate)
     return parameters.detach()
 
 

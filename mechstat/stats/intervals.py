@@ -125,8 +125,8 @@ def proportion(terms: Terms) -> Estimates:
     (p,), (error,) = ratio.with_error(torch.ones(1, len(terms), dtype=terms.dtype), terms)
     n = (p * (1 - p) / error**2).where(error > 1e-9, (terms[..., 1] > 0).sum(0))
     z = float(ndtri(1 - TAIL))
-    centre, reach = p + z**2 / (2 * n), z * (p * (1 - p) / n + z**2 / (4 * n**2)).sqrt()
-    low, high = ((centre + sign * reach) / (1 + z**2 / n) for sign in (-1, 1))
+    centre, half_width = p + z**2 / (2 * n), z * (p * (1 - p) / n + z**2 / (4 * n**2)).sqrt()
+    low, high = ((centre + sign * half_width) / (1 + z**2 / n) for sign in (-1, 1))
     return torch.stack([p, low.minimum(p), high.maximum(p)], -1).clamp(0, 1)
 
 

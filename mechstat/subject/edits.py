@@ -41,6 +41,10 @@ class Region:
     heads: tuple[int, ...] | None = None
     positions: tuple[int, ...] | None = None
 
+    @classmethod
+    def of_head(cls, site: Site, head: int | None, positions: tuple[int, ...] | None = None) -> "Region":
+        return cls(site, None if head is None else (head,), positions)
+
     def mask(self, activation: Tensor) -> Bool[Tensor, "..."]:
         """True inside the region. Broadcasts against the activation."""
         mask = torch.ones([1] * activation.ndim, dtype=torch.bool, device=activation.device)

@@ -8,20 +8,23 @@ from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechstat.subject.edits import Region
 from mechstat.subject.shape import Shape
 from mechstat.subject.sites import EMBEDDING, HEAD_INPUTS, Site
 from mechstat.subject.weights import Weights
 
 
 class Node(NamedTuple):
-    name: str
     site: Site
     head: int | None = None
 
     @property
-    def region(self) -> Region:
-        return Region(self.site, None if self.head is None else (self.head,))
+    def name(self) -> str:
+        """A node at a site that is no writer's or reader's, such as a pattern, is named in the same style."""
+        layer, kind = f"L{self.site.layer}", self.site.kind
+        if self.head is not None:
+            return f"{layer}H{self.head}" + ("" if kind == "z" else f".{kind.removesuffix('_input')}")
+        names = {"resid_pre": "embedding", "resid_post": "output", "attn_out": f"{layer} attention"}
+        return names.get(kind, f"{layer} MLP")
 
 
 class Graph:
@@ -30,17 +33,17 @@ class Graph:
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        self.writers = [Node("embedding", EMBEDDING)]
+        self.writers = [Node(EMBEDDING)]
         self.readers: list[Node] = []
         heads = range(shape.n_heads)
         for layer in range(shape.n_layers):
             for kind in HEAD_INPUTS:
-                self.readers += [Node(f"L{layer}H{head}.{kind[0]}", Site(kind, layer), head) for head in heads]
-            self.writers += [Node(f"L{layer}H{head}", Site("z", layer), head) for head in heads]
+                self.readers += [Node(Site(kind, layer), head) for head in heads]
+            self.writers += [Node(Site("z", layer), head) for head in heads]
             if shape.has_mlps:
-                self.readers.append(Node(f"L{layer} MLP", Site("mlp_in", layer)))
-                self.writers.append(Node(f"L{layer} MLP", Site("mlp_out", layer)))
-        self.readers.append(Node("output", Site("resid_post", shape.n_layers - 1)))
+                self.readers.append(Node(Site("mlp_in", layer)))
+                self.writers.append(Node(Site("mlp_out", layer)))
+        self.readers.append(Node(Site("resid_post", shape.n_layers - 1)))
         #: For each site, the stretch of the list that is there.
         self.writers_at, self.readers_at = _by_site(self.writers), _by_site(self.readers)
 

@@ -1,4 +1,7 @@
-"""A run in which only some edges of the graph carry the episode, and the others carry its counterfactual."""
+"""A run in which only some edges of the graph carry the episode, and the others carry its counterfactual.
+
+It is the primitive under any search for a circuit.
+"""
 
 from functools import partial
 
@@ -53,12 +56,16 @@ class MaskedRun:
         edits |= {site: partial(read, site) for site in self.graph.readers_at}
         return self.model.run(self.episodes, edits, trim=True)
 
-    def _streams(self, target: Site, mask: Mask, differences: Written) -> Float[Tensor, "reader e position d_model"]:
+    def _streams(
+        self, readers_site: Site, mask: Mask, differences: Written
+    ) -> Float[Tensor, "reader e position d_model"]:
         streams = mask.new_zeros(())
-        for source, writers in self.graph.writers_at.items():
-            if self.graph.reaches(source, target):
-                kept = einsum(mask[writers], differences[source], "writer reader, writer e p model -> reader e p model")
-                streams = streams + kept + (self._cut[source].sum(0) + self._writes.bias(source))
-                if norm := self._weights.norm_after(source):
+        for writers_site, writers in self.graph.writers_at.items():
+            if self.graph.reaches(writers_site, readers_site):
+                kept = einsum(
+                    mask[writers], differences[writers_site], "writer reader, writer e p model -> reader e p model"
+                )
+                streams = streams + kept + (self._cut[writers_site].sum(0) + self._writes.bias(writers_site))
+                if norm := self._weights.norm_after(writers_site):
                     streams = norm.apply(streams.flatten(0, 1)).view(streams.shape)
         return streams

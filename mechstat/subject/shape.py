@@ -1,7 +1,9 @@
 """A model's sizes and wiring, and the sites that follow from them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from mechstat.core.errors import require
 from mechstat.subject.sites import EMBEDDING, HEAD_INPUTS, KINDS, Site
 
 
@@ -32,6 +34,13 @@ class Shape:
         """Every site of these kinds that the model has, in forward order."""
         present = [kind for kind in self.site_kinds() if kind in kinds]
         return [Site(kind, layer) for layer in range(self.n_layers) for kind in present]
+
+    def check_sites(self, sites: Iterable[Site]) -> None:
+        """An edit at a site that isn't there would otherwise do nothing, and say nothing."""
+        kinds = {*self.site_kinds(), *HEAD_INPUTS, *(["mlp_in"] if self.has_mlps else [])}
+        for site in sites:
+            there = site.kind in kinds and 0 <= site.layer < self.n_layers
+            require(there, f"This model has no site {site.kind!r} in layer {site.layer}.")
 
     def residual_sites(self) -> list[Site]:
         """The stream after the embedding and after each layer's write."""

@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxtyping import Float
+from torch import Tensor
+
+#: The residual stream, or what a layer writes to it.
+Stream = Float[Tensor, "episode position d_model"]
+
 
 class _Kind(NamedTuple):
     hook: str

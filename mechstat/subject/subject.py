@@ -1,6 +1,6 @@
 """All that an analysis may ask of a model, whether it is ours or someone else's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.core.devices import kind_of
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
 from mechstat.core.outputs import Prediction
@@ -71,11 +72,7 @@ class Subject:
 
     def predict(self, episodes: Episodes) -> Prediction:
         """`[episode, query, out]`: the logit of class 1, the logits, or the mean."""
-        require(isinstance(episodes, Episodes), f"Expected mechstat.Episodes, not {type(episodes).__name__}.")
-        require(len(episodes), "There are zero episodes. At least one is needed.")
-        with torch.no_grad():
-            predictions = [self.run(part) for part in self.split(episodes)]
-        return torch.cat(predictions).to(episodes.targets.device)
+        return self.in_chunks(self.run, episodes)
 
     def run(
         self, episodes: Episodes, edits: Edits | None = None, *, queries: Rows = ALL_ROWS, trim: bool = False
@@ -103,13 +100,21 @@ class Subject:
     def chunk_size(self, episodes: Episodes) -> int:
         """How many such episodes to run at once."""
         n_positions = self.layout(episodes).n_positions
-        budget = _CHUNK_ELEMENTS["cpu" if self.device.type == "cpu" else "accelerator"]
+        budget = _CHUNK_ELEMENTS[kind_of(self.device)]
         return max(1, budget // (n_positions * self.shape.widest(n_positions)))
 
-    def split(self, episodes: Episodes) -> list[Episodes]:
+    @torch.no_grad()
+    def in_chunks(self, function: Callable[..., Tensor], *batches: Episodes) -> Tensor:
+        """Call a function on each chunk of one batch, or of several side by side, and join what it returns."""
+        for episodes in batches:
+            require(isinstance(episodes, Episodes), f"Expected mechstat.Episodes, not {type(episodes).__name__}.")
+            require(len(episodes), "There are zero episodes. At least one is needed.")
+            require(len(episodes) == len(batches[0]), f"{len(episodes)} episodes can't pair with {len(batches[0])}.")
+        n = len(batches[0])
         # Users' hooks may hold tensors made for this very batch, so a hooked model takes it whole.
-        size = len(episodes) if self.has_hooks() else self.chunk_size(episodes)
-        return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+        size = n if self.has_hooks() else self.chunk_size(batches[0])
+        parts = [function(*(episodes[start : start + size] for episodes in batches)) for start in range(0, n, size)]
+        return torch.cat(parts).to(batches[0].targets.device)
 
     def _rows(self, episodes: Episodes, queries: Rows) -> Rows:
         return as_rows(self.layout(episodes).query_positions(queries))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mechstat.subject.sites import Site
 
-Direction = Float[Tensor, " d_model"]
+Vector = Float[Tensor, " d_model"]
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Norm:
 
     apply: Callable[[Tensor], Tensor]
     eps: float
-    gain: Direction | None
-    shift: Direction | None
+    gain: Vector | None
+    shift: Vector | None
     centres: bool = True
 
 
@@ -29,7 +29,7 @@ class Weights(ABC):
         """W_Q, W_K, W_V or W_O."""
 
     @abstractmethod
-    def attention_bias(self, layer: int) -> Direction | None:
+    def attention_bias(self, layer: int) -> Vector | None:
         """What a layer's attention writes beside its heads' outputs."""
 
     def norm_after(self, site: Site) -> Norm | None:

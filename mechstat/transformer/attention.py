@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 
-from mechstat.subject.sites import HEAD_INPUTS, INSIDE_HEADS
+from mechstat.subject.sites import HEAD_INPUTS, INSIDE_HEADS, Stream
 from mechstat.transformer import kernels
 from mechstat.transformer.config import Architecture
-from mechstat.transformer.layers import Stream, weight
+from mechstat.transformer.layers import weight
 from mechstat.transformer.taps import Projections, Taps, carried
 from mechstat.transformer.watched import stock
 
@@ -34,9 +34,9 @@ class Attention(nn.Module):
         self.W_Q, self.W_K, self.W_V = (weight(n_heads, d_model, d_head) for _ in "QKV")
         self.b_Q, self.b_K, self.b_V = (weight(n_heads, d_head) for _ in "QKV")
         self.W_O, self.b_O = weight(n_heads, d_head, d_model), weight(d_model)
-        self.reach = architecture.relative_positions
-        n_distances = self.reach + 1 if self.causal else 2 * self.reach + 1
-        self.relative_bias = weight(n_heads, n_distances) if self.reach else None
+        self.max_distance = architecture.relative_positions
+        n_distances = self.max_distance + 1 if self.causal else 2 * self.max_distance + 1
+        self.relative_bias = weight(n_heads, n_distances) if self.max_distance else None
         self.hook_q, self.hook_k, self.hook_v = HookPoint(), HookPoint(), HookPoint()
         self.hook_attn_scores, self.hook_pattern = HookPoint(), HookPoint()
         self.hook_z, self.hook_result = HookPoint(), HookPoint()
@@ -55,7 +55,7 @@ class Attention(nn.Module):
         """Each head's weighted mean of its values, at the rows that the taps ask for."""
         n_episodes, n_positions = k_input.shape[:2]
         unseen = taps.fused and not taps.edit_any((*HEAD_INPUTS, *INSIDE_HEADS))
-        if unseen and (z := taps.dictated("z", n_episodes)) is not None:
+        if unseen and (z := taps.constant_at("z", n_episodes)) is not None:
             return z
         rows, bias = taps.pick(torch.arange(n_positions, device=k_input.device), axis=0), taps.bias
         if bias is None and (whole := self.score_bias(n_positions)) is not None:
@@ -94,7 +94,7 @@ class Attention(nn.Module):
             bias = self.W_Q.new_zeros(1, len(distances))
         else:
             # Negative distances take the table's last entries.
-            bias = RELATIVE_BIAS_GAIN * self.relative_bias[:, distances.clamp(-self.reach, self.reach)]
+            bias = RELATIVE_BIAS_GAIN * self.relative_bias[:, distances.clamp(-self.max_distance, self.max_distance)]
         if self.causal:
             bias = bias.masked_fill(distances < 0, -math.inf)
         return bias.unfold(1, n_positions, 1).flip(2)

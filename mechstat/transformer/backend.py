@@ -13,14 +13,14 @@ from mechstat.subject.edits import Edits
 from mechstat.subject.layout import Rows
 from mechstat.subject.reruns import Reruns
 from mechstat.subject.shape import Shape
-from mechstat.subject.sites import EMBEDDING, Site
-from mechstat.subject.weights import Direction, Norm, Weights
+from mechstat.subject.sites import EMBEDDING, Site, Stream
+from mechstat.subject.weights import Norm, Vector, Weights
 from mechstat.transformer.embeddings import Inputs, Table
-from mechstat.transformer.layers import LayerNorm, Stream
-from mechstat.transformer.network import Network
+from mechstat.transformer.layers import LayerNorm
+from mechstat.transformer.network import Network, replaced_modules
 from mechstat.transformer.passes import Pass, fused_read_out
 from mechstat.transformer.reruns import IncrementalReruns
-from mechstat.transformer.watched import is_replaced, is_watched
+from mechstat.transformer.watched import has_own_forward, is_watched
 
 
 class NetworkBackend(Backend):
@@ -50,11 +50,12 @@ class NetworkBackend(Backend):
         return NetworkWeights(self.network)
 
     def run(self, inputs: Inputs, rows: Rows, edits: Edits, trim: bool) -> Prediction:
+        self.shape.check_sites(edits)
         forward = Pass(self.network, inputs.shape[1], rows, edits, trim)
-        return forward.watched(inputs) if is_watched(self.network) else forward.fused(inputs)
+        return forward.watched(inputs) if self._is_watched() else forward.fused(inputs)
 
     def reruns(self, inputs: Inputs, rows: Rows, sites: Iterable[Site], trim: bool) -> Reruns:
-        if is_watched(self.network):
+        if self._is_watched():
             return super().reruns(inputs, rows, sites, trim)
         return IncrementalReruns(self.network, self.shape, inputs, rows, sites, trim)
 
@@ -68,12 +69,13 @@ class NetworkBackend(Backend):
         return is_hooked(self.network)
 
     def may_overwrite_activations(self) -> bool:
-        return is_watched(self.network)
+        return self._is_watched()
 
     def replaced_modules(self) -> list[str]:
-        names = [name for name, module in self.network.named_modules() if is_replaced(module)]
-        outermost = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
-        return [name or "the model itself" for name in outermost]
+        return [name or "the model itself" for name in replaced_modules(self.network)]
+
+    def _is_watched(self) -> bool:
+        return self.has_hooks() or bool(replaced_modules(self.network))
 
 
 class NetworkWeights(Weights):
@@ -84,11 +86,11 @@ class NetworkWeights(Weights):
         self._require_stock(*(f"blocks.{layer}.attn" for layer in range(len(self.network.blocks))))
         return getattr(self.network, name).detach()
 
-    def attention_bias(self, layer: int) -> Direction:
+    def attention_bias(self, layer: int) -> Vector:
         return self.network.blocks[layer].attn.b_O.detach()
 
     def norm_after(self, site: Site) -> Norm | None:
-        if site == EMBEDDING or not self.network.architecture.post_norm:
+        if site == EMBEDDING or not self.network.blocks[site.layer].post_norm:
             return None
         return self._norm(f"blocks.{site.layer}.{'ln1' if site.kind == 'z' else 'ln2'}")
 
@@ -119,7 +121,7 @@ class NetworkWeights(Weights):
         """Of each module and those that hold it, since a replacement may use the weights in any way."""
         paths = {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
         for path in sorted(paths):
-            if is_replaced(self.network.get_submodule(path)):
+            if has_own_forward(self.network.get_submodule(path)):
                 raise Unavailable(
                     f"This analysis reads the weights of {path}, which has been replaced or overridden. "
                     "Patching and ablation still work."

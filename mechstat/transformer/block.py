@@ -6,10 +6,10 @@ from einops import repeat
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
-from mechstat.subject.sites import HEAD_INPUTS
+from mechstat.subject.sites import HEAD_INPUTS, Stream
 from mechstat.transformer.attention import Attention, HeadInput
 from mechstat.transformer.config import Architecture
-from mechstat.transformer.layers import MLP, Stream, make_norm, normalise
+from mechstat.transformer.layers import MLP, make_norm, normalise
 from mechstat.transformer.taps import Taps, carried
 from mechstat.transformer.watched import stock
 
@@ -62,7 +62,7 @@ class Block(nn.Module):
         mlp_in = resid
         if "mlp_in" in taps.edits or (self.cfg.use_hook_mlp_in and not taps.fused):
             mlp_in = taps("mlp_in", self.hook_mlp_in, resid.clone())
-        mlp_out = taps.dictated("mlp_out", len(resid))
+        mlp_out = taps.constant_at("mlp_out", len(resid))
         if mlp_out is None:
             x = self.read(mlp_in, self.ln2, taps)
             mlp_out = self.mlp.fused(x) if taps.fused else self.mlp(x)

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mechstat.core.errors import require
-from mechstat.transformer.layers import Stream
+from mechstat.subject.sites import Stream
 from mechstat.transformer.watched import stock
 
 Table = Float[Tensor, "feature d_model"]

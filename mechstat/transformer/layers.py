@@ -9,10 +9,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
+from mechstat.subject.sites import Stream
 from mechstat.transformer.config import Architecture
 from mechstat.transformer.watched import stock
-
-Stream = Float[Tensor, "episode position d_model"]
 
 _TILE_ELEMENTS = 2**19
 

@@ -59,7 +59,9 @@ class Model(Network, Subject):
     def backend(self) -> NetworkBackend:
         return NetworkBackend(self)
 
-    def untrained(self) -> "Model":
+    def untrained(self) -> "Model | None":
+        if len(self.blocks) != self.architecture.n_layers:
+            return None
         twin = Model(self.architecture, self.encoding.form, self.output, self.task)
         settings = Initialisation.parse(self.meta.get("recipe", {}).get("init", {}), "The stored recipe")
         initialise(twin, settings, self.meta.get("seed") or 0)

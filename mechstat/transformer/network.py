@@ -12,13 +12,15 @@ from mechstat.core.errors import MechstatError, require
 from mechstat.core.forms import Form, Tokens
 from mechstat.core.limits import MAX_PARAMETERS
 from mechstat.core.outputs import Output
+from mechstat.subject.sites import Stream
 from mechstat.transformer.block import Block
 from mechstat.transformer.config import Architecture
 from mechstat.transformer.embeddings import Inputs, Prompt
 from mechstat.transformer.encodings import FormEncoding, make_encoding
 from mechstat.transformer.hooked_api import HookedApi
 from mechstat.transformer.hooked_config import to_hooked_config
-from mechstat.transformer.layers import NoNorm, PosEmbed, Stream, Unembed, make_norm
+from mechstat.transformer.layers import NoNorm, PosEmbed, Unembed, make_norm
+from mechstat.transformer.watched import is_replaced
 
 
 class Network(HookedApi):
@@ -48,7 +50,7 @@ class Network(HookedApi):
     ) -> Float[Tensor, "episode position out"]:
         """The output at every position, with every hook live. `predict` gives it at the queries."""
         require(return_type in ("logits", None), "This model returns logits. For losses, use mechstat.evaluate.")
-        resid = self.embedded(self.to_tokens(inputs))
+        resid = embedded(self, self.to_tokens(inputs))
         for block in self.blocks:
             resid = block(resid)
         return self.unembed(self.ln_final(resid))
@@ -66,11 +68,33 @@ class Network(HookedApi):
         parameter = next(self.parameters())
         return self.encoding.encode(inputs, parameter.device, parameter.dtype)
 
-    def embedded(self, inputs: Inputs) -> Stream:
-        resid = self.hook_embed(self.embed(inputs))
-        if self.pos_embed is None:
-            return resid
-        return resid + self.hook_pos_embed(self.pos_embed(*inputs.shape))
+
+def embedded(network: Network, inputs: Inputs) -> Stream:
+    resid = network.hook_embed(network.embed(inputs))
+    if network.pos_embed is None:
+        return resid
+    return resid + network.hook_pos_embed(network.pos_embed(*inputs.shape))
+
+
+def replaced_modules(network: Network) -> list[str]:
+    """The outermost parts that are not ours, or that are ours but belong to another architecture."""
+    names = [name for name, module in network.named_modules() if is_replaced(module)]
+    if not names:
+        names = _misfits(network)
+    return [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
+
+
+def _misfits(network: Network) -> list[str]:
+    architecture = network.architecture
+    if len(network.blocks) != architecture.n_layers:
+        return ["blocks"]
+    causal, heads = architecture.attention_dir == "causal", (architecture.n_heads, architecture.head_width)
+    expected = (architecture.post_norm, architecture.attn_only, causal, heads)
+    return [
+        f"blocks.{layer}"
+        for layer, block in enumerate(network.blocks)
+        if (block.post_norm, block.attn_only, block.attn.causal, block.attn.b_Q.shape) != expected
+    ]
 
 
 def _check_size(architecture: Architecture) -> None:

@@ -11,8 +11,8 @@ from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.subject.sites import Stream
 from mechstat.transformer.attention import Attention, PerHead
-from mechstat.transformer.layers import Stream
 from mechstat.transformer.reach import Sources
 from mechstat.transformer.taps import Projections, Taps
 
@@ -43,16 +43,18 @@ class OneSource:
         total = 1 - old + new
         if not (total.min() > _LEAST_TOTAL and total.max().isfinite()):
             return None
-        kept = rearrange(1 / total, "e head dest patch -> e dest patch head") @ self._results[episodes]
+        rescaled = rearrange(1 / total, "e head dest patch -> e dest patch head") @ self._results[episodes]
         shares = rearrange([new / total, -old / total], "which e head dest patch -> e patch dest (which head)")
         values = torch.cat([self._written(v), self._written(self._v[episodes, sources.positions])], 2)
-        everywhere = (shares @ values).add_(kept.transpose(1, 2)).add_(self._attn.b_O).flatten(1, 2)
-        attn_out = everywhere[:, sources.reached]
+        everywhere = shares @ values
+        everywhere += rescaled.transpose(1, 2)
+        everywhere += self._attn.b_O
+        attn_out = everywhere.flatten(1, 2)[:, sources.reached]
 
         # A source's own row has a new query too, so it attends afresh.
-        if len(sources.own):
-            own = replace(taps, rows=torch.as_tensor(taps.rows)[sources.own], bias=taps.bias[:, sources.own])
-            attn_out[:, sources.own] = self._attn(x, x, x, per_head=False, taps=own)
+        if len(afresh := sources.changed_rows):
+            taps = replace(taps, rows=torch.as_tensor(taps.rows)[afresh], bias=taps.bias[:, afresh])
+            attn_out[:, afresh] = self._attn(x, x, x, per_head=False, taps=taps)
         return attn_out
 
     def _written(self, z: PerHead) -> Float[Tensor, "episode position head d_model"]:

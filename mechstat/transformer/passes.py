@@ -11,10 +11,10 @@ from mechstat.core.hooks import has_own_hooks
 from mechstat.core.outputs import Prediction
 from mechstat.subject.edits import Edit, Edits
 from mechstat.subject.layout import ALL_ROWS, Rows, as_rows, picked
-from mechstat.subject.sites import EMBEDDING, Site
+from mechstat.subject.sites import EMBEDDING, Site, Stream
 from mechstat.transformer.embeddings import Inputs, Prompt
-from mechstat.transformer.layers import Stream, normalise
-from mechstat.transformer.network import Network
+from mechstat.transformer.layers import normalise
+from mechstat.transformer.network import Network, embedded
 from mechstat.transformer.taps import Projections, Taps, carrying
 from mechstat.transformer.watched import is_replaced, is_watched
 
@@ -74,7 +74,7 @@ class Pass:
         return prediction
 
     def _block_by_block(self, inputs: Inputs) -> Prediction:
-        resid = self.network.embedded(inputs)
+        resid = embedded(self.network, inputs)
         for layer, block in enumerate(self.network.blocks):
             taps = self.taps(layer)
             if is_watched(block):

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechstat.subject.edits import Region
@@ -42,7 +42,7 @@ class Sources(NamedTuple):
     #: The rows that the block puts out, among every position of every patch.
     reached: Rows
     #: Among those, the changed rows themselves.
-    own: Int[Tensor, " row"]
+    changed_rows: Int[Tensor, " row"]
 
 
 class Crossing(NamedTuple):
@@ -82,35 +82,38 @@ class Reach:
         places = places_in_extended(changed, range(self._n_positions)).to(attn.W_Q.device)
         needed, route = self.needed(layer), self.route(changed)
         if route is Route.OWN_COPY:
-            positions = self._seeing(min(own[0] for own in changed), needed)
+            positions = self._seeing(min(each[0] for each in changed), needed)
             taps = Taps(fused=True, rows=as_rows(positions), n_positions=self._n_positions)
             return Crossing(layer, taps, places, [positions] * len(changed))
 
-        reached = [self._seeing(own[0], needed) for own in changed]
-        patch = [index for index, own in enumerate(reached) for _ in own]
-        position = [position for own in reached for position in own]
-        # The mask shows each patch its own rows in the place of the base's, and hides the other patches'.
-        usual = attn.score_bias(self._n_positions)
-        usual = attn.W_Q.new_zeros(1, len(patch), self._n_positions) if usual is None else usual[:, position]
-        hidden = usual.new_full((len(usual), len(patch), self._n_positions + sum(map(len, changed))), -math.inf)
-        bias = hidden.scatter_(2, places[patch].expand_as(usual), usual)
-        rows = places[patch, position]
-        crossing = Crossing(layer, Taps(fused=True, rows=rows, bias=bias), None, reached)
+        reached = [self._seeing(positions[0], needed) for positions in changed]
+        patches, positions = _flattened(reached)
+        rows = places[patches, positions]
+        taps = Taps(fused=True, rows=rows, bias=self._shared_bias(attn, places[patches], positions, changed))
         # The correction is made at every position, which is wasted where few are needed.
         if route is Route.SHARED or 4 * len(needed) < self._n_positions:
-            return crossing
+            return Crossing(layer, taps, None, reached)
         sources = Sources(
-            rows.new_tensor([own[0] for own in changed]),
-            as_rows([each * self._n_positions + at for each, at in zip(patch, position, strict=True)]),
-            (rows >= self._n_positions).nonzero()[:, 0],
+            positions=rows.new_tensor([source for (source,) in changed]),
+            reached=as_rows((torch.tensor(patches) * self._n_positions + torch.tensor(positions)).tolist()),
+            changed_rows=(rows >= self._n_positions).nonzero()[:, 0],
         )
-        return crossing._replace(sources=sources)
+        return Crossing(layer, taps, None, reached, sources)
+
+    def _shared_bias(
+        self, attn: Attention, visible: Int[Tensor, "row position"], positions: list[int], changed: Changed
+    ) -> Float[Tensor, "#head row source"]:
+        """Shows each row its own patch's sequence under the usual bias, and hides the rest of the extended one."""
+        usual = attn.score_bias(self._n_positions)
+        usual = attn.W_Q.new_zeros(1, *visible.shape) if usual is None else usual[:, positions]
+        hidden = usual.new_full((*usual.shape[:2], self._n_positions + sum(map(len, changed))), -math.inf)
+        return hidden.scatter_(2, visible.expand_as(usual), usual)
 
     def route(self, changed: Changed) -> Route:
         # Sharing pays while the extended sequence is little longer than the base's.
         if 2 * sum(map(len, changed)) > self._n_positions:
             return Route.OWN_COPY
-        return Route.ONE_SOURCE if all(len(own) == 1 for own in changed) else Route.SHARED
+        return Route.ONE_SOURCE if all(len(each) == 1 for each in changed) else Route.SHARED
 
     def _seeing(self, source: int, positions: list[int]) -> list[int]:
         return [position for position in positions if position >= source] if self._shape.causal else positions
@@ -119,8 +122,14 @@ class Reach:
 def places_in_extended(changed: Changed, positions: Sequence[int]) -> Places:
     """Where each patch finds each of the base's `positions`, once the changed rows have been put after them."""
     column = {position: index for index, position in enumerate(positions)}
-    patches = [patch for patch, own in enumerate(changed) for _ in own]
-    columns = [column[position] for own in changed for position in own]
+    patches, changed_positions = _flattened(changed)
+    columns = [column[position] for position in changed_positions]
     places = torch.arange(len(positions)).repeat(len(changed), 1)
     places[patches, columns] = len(positions) + torch.arange(len(patches))
     return places
+
+
+def _flattened(changed: Changed) -> tuple[list[int], list[int]]:
+    """The patch and the position of each row of a batch."""
+    patches = [patch for patch, positions in enumerate(changed) for _ in positions]
+    return patches, [position for positions in changed for position in positions]

@@ -10,14 +10,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.core.devices import kind_of
 from mechstat.core.outputs import Prediction
 from mechstat.subject.edits import Constant, Edit, Edits, Region, confined
 from mechstat.subject.layout import ALL_ROWS, Rows, as_rows, picked
 from mechstat.subject.reruns import Patch, Patched, Reruns
 from mechstat.subject.shape import Shape
-from mechstat.subject.sites import EMBEDDING, Site
+from mechstat.subject.sites import EMBEDDING, Site, Stream
 from mechstat.transformer.embeddings import Inputs
-from mechstat.transformer.layers import Stream
 from mechstat.transformer.network import Network
 from mechstat.transformer.one_source import OneSource
 from mechstat.transformer.passes import Pass, fused_read_out
@@ -48,13 +48,14 @@ class IncrementalReruns(Reruns):
         self._projections: dict[int, Projections] = {}
         self._one_source: dict[int, OneSource] = {}
         self._reach = Reach(shape, self._n_positions, self._queries)
-        self._budget = _BATCH_ELEMENTS["cpu" if inputs.device.type == "cpu" else "accelerator"]
+        self._budget = _BATCH_ELEMENTS[kind_of(inputs.device)]
         kept = {*sites, EMBEDDING, *shape.sites("z", *_ENTRIES)}
         super().__init__(lambda edits: self._pass(edits).fused(inputs), kept, copy=False)
 
     def edited(self, edits: Edits) -> Prediction:
         if not edits:
             return self.prediction
+        self._shape.check_sites(edits)
         first, onward = min(edits), self._pass(edits)
         taps = onward.taps(first.layer)
         entries = [site for site in self._shape.sites(*_ENTRIES) if site.layer == first.layer and not first < site]
@@ -83,7 +84,11 @@ class IncrementalReruns(Reruns):
     def _changes(self, site: Site, regions: dict[int, Region], replacement: Edit) -> Iterator[_Change]:
         """Each patch that can move a query, as a change to its site or, inside attention, to attention's output."""
         values = self._replaced(site, replacement)
-        z_under = lru_cache(maxsize=1)(lambda positions: self._z_under(Region(site, None, positions), values))
+
+        @lru_cache(maxsize=1)
+        def z_with_replaced(positions: tuple[int, ...] | None) -> Tensor:
+            return values if site.kind == "z" else self._z_under(Region(site, None, positions), values)
+
         # Sorted so that the heads' patches at one position follow each other, and share a pass of attention.
         for index, region in sorted(regions.items(), key=lambda item: item[1].positions or ()):
             positions = self._reach.of(region)
@@ -92,9 +97,11 @@ class IncrementalReruns(Reruns):
             rows = as_rows(positions)
             if site.head_axis is not None:
                 # A new query or pattern moves only its own row, so one pass with all replaced serves every patch.
-                z = values if site.kind == "z" else z_under(region.positions if site.kind in ("k", "v") else None)
+                z = z_with_replaced(region.positions if site.kind in ("k", "v") else None)
                 yield _Change(index, positions, self._attn_out_with(z, site.layer, region.heads, rows))
-            elif site.kind != "resid_pre" or not torch.equal(values[:, rows], self._entering(site.layer)[:, rows]):
+                continue
+            unchanged = site.kind == "resid_pre" and torch.equal(values[:, rows], self._entering(site.layer)[:, rows])
+            if not unchanged:
                 yield _Change(index, positions, values[:, rows])
 
     def _replaced(self, site: Site, replacement: Edit) -> Tensor:
@@ -136,7 +143,7 @@ class IncrementalReruns(Reruns):
         if not self._later_layers(site):
             return True
         # A patch must not lose a short cut by the company that it keeps.
-        routes = {self._reach.route([own]) for own in (changed[0], changed[-1])}
+        routes = {self._reach.route([positions]) for positions in (changed[0], changed[-1])}
         return routes == {self._reach.route(changed)}
 
     def _elements_per_episode(self, site: Site, changed: Changed) -> int:
@@ -153,7 +160,7 @@ class IncrementalReruns(Reruns):
         changed: Changed = [change.positions for change in batch]
         entry = site if site.head_axis is None else Site("attn_out", site.layer)
         # The rest of a block treats each row on its own, so all the patches' rows go through it side by side.
-        taps = Taps(fused=True, rows=as_rows([position for own in changed for position in own]))
+        taps = Taps(fused=True, rows=as_rows([position for each in changed for position in each]))
         size = max(1, self._budget // self._elements_per_episode(site, changed))
         crossings = []
         for layer in self._later_layers(site):
@@ -188,7 +195,8 @@ class IncrementalReruns(Reruns):
         if crossing.places is None:
             return self._cross_sharing(crossing, resid, episodes)
         base = self._entering(crossing.layer)[episodes]
-        if resid.shape[1] < crossing.places.numel():
+        some_rows_are_the_bases = resid.shape[1] < crossing.places.numel()
+        if some_rows_are_the_bases:
             resid = torch.cat([base, resid], 1).index_select(1, crossing.places.flatten())
         # The patches go along the axis of episodes.
         resid = self._network.blocks[crossing.layer](resid.reshape(-1, *base.shape[1:]), crossing.taps)

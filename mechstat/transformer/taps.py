@@ -39,7 +39,7 @@ class Taps:
             activation = point(activation)
         if kind not in self.edits:
             return activation
-        if self.rows is ALL_ROWS or kind in _ALWAYS_WHOLE:
+        if kind in _ALWAYS_WHOLE or (isinstance(self.rows, slice) and self.rows == ALL_ROWS):
             return self.edits[kind](activation)
         axis = KINDS[kind].position_axis
         edited = self.edits[kind](padded(activation, self.rows, self.n_positions, axis))
@@ -54,10 +54,10 @@ class Taps:
     def edit_any(self, kinds: Iterable[str]) -> bool:
         return any(kind in self.edits for kind in kinds)
 
-    def dictated(self, kind: str, n_episodes: int) -> Tensor | None:
+    def constant_at(self, kind: str, n_episodes: int) -> Tensor | None:
         """The activation, where an edit sets it whatever the block would compute and nobody else looks."""
         edit = self.edits.get(kind)
-        if not (self.fused and isinstance(edit, Constant)):
+        if not (self.fused and isinstance(edit, Constant) and edit.value.shape[1:2] == (self.n_positions,)):
             return None
         return self.pick(edit.value).expand(n_episodes, *[-1] * (edit.value.ndim - 1))
 

@@ -18,6 +18,11 @@ def stock(cls: ModuleClass) -> ModuleClass:
     return cls
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether calling the module runs other code than ours."""
+    return type(module).forward not in _STOCK_FORWARD.values() or "forward" in vars(module)
+
+
 def is_replaced(module: nn.Module) -> bool:
     """Whether the module is of another class than ours, or has had its `forward` overridden."""
     return _STOCK_FORWARD.get(type(module)) is not type(module).forward or "forward" in vars(module)

@@ -1,5 +1,7 @@
 """Users' own replacements and patterns, sites inside heads, sweeps of paths, and what a result keeps of its fit."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ from small import TASKS, small_model, values
 
 import mechstat
 from mechstat import Component, MechstatError
+from mechstat.subject.sites import Site
 
 A, M = TASKS["mean-shift"], TASKS["markov"]
 
@@ -212,7 +215,32 @@ def test_a_fitted_lens_reads_other_episodes_and_is_not_stored(tmp_path):
     assert list(mechstat.across(mechstat.tuned_lens, {"a": model}, M, n=4).fitted["a"]) == list(result.fitted)
 
 
+def test_a_result_pickles_without_the_model_that_its_fit_holds():
+    model = small_model(A)
+    model.add_hook("hook_embed", lambda embedding, hook: embedding)
+    result = mechstat.probe(model, A, "mu", n=16)
+    copy = pickle.loads(pickle.dumps(result))
+    assert copy.table.equals(result.table)
+    assert copy.fitted is None
+    assert result.fitted
+
+
+def test_a_random_replacement_is_allowed_and_noted():
+    generator = torch.Generator().manual_seed(0)
+    assert "is random" in repr(
+        mechstat.ablate(small_model(A), A, lambda z: torch.randn(z.shape, generator=generator), n=4)
+    )
+
+
 REFUSED = {
+    "mixes the episodes of a batch": lambda m: mechstat.ablate(m, A, lambda z: z.mean(0, keepdim=True), n=1),
+    "missing a required argument: 'hook'": lambda m: mechstat.ablate(m, A, lambda z, hook: z),
+    "names its own positions": lambda m: mechstat.path_patch(m, A, sender=Component("head", 0), positions=[1]),
+    "no site 'z' in layer 2": lambda m: m.run(A.sample(1), {Site("z", 2): torch.zeros_like}),
+    "zero episodes": lambda m: next(iter(mechstat.probe(m, A, "mu", n=16).fitted.values())).predict(A.sample(1)[:0]),
+    "among 7 positions": lambda m: next(
+        iter(mechstat.interchange(m, A, "centroid", steps=1, n=2).fitted.values())
+    ).predict(*[A.replace(n_context=4).sample(2)] * 2),
     "Keep every axis": lambda m: mechstat.ablate(m, A, lambda z: z.mean(0), n=2),
     "must return the new activation": lambda m: mechstat.ablate(m, A, lambda z: None, n=2),
     "output holds NaN": lambda m: mechstat.ablate(m, A, lambda z: z * torch.nan, n=2),

@@ -97,6 +97,29 @@ def test_a_block_can_be_taken_out():
         mechstat.patch(model, TASK, n=4)
 
 
+@pytest.mark.parametrize("other", [{"norm_placement": "pre"}, {"attention_dir": "bidirectional"}], ids=str)
+def test_one_of_our_blocks_from_another_architecture_counts_as_replaced(other):
+    task = TASKS["regression"]
+    model, episodes = small_model(task, "post"), task.sample(4)
+    model.blocks[0] = small_model(task, **{"norm_placement": "post"} | other).blocks[0]
+    torch.testing.assert_close(model.predict(episodes), model(episodes)[:, ::2])
+    options = {"site": "resid_pre", "positions": [3, 5], "queries": 1, "n": 8}
+    result = mechstat.patch(model, task, **options)
+    model.add_hook("hook_embed", lambda embedding, hook: embedding)
+    assert values(result, "recovered") == pytest.approx(
+        values(mechstat.patch(model, task, **options), "recovered"), abs=1e-5
+    )
+    assert "modules: blocks.0." in repr(result)
+
+
+def test_an_appended_block_is_probed_with_no_untrained_control():
+    model = small_model(TASK)
+    model.blocks.append(small_model(TASK, seed=1).blocks[0])
+    result = mechstat.probe(model, TASK, "mu", n=16)
+    assert len(values(result, "r2")) == 7
+    assert "no untrained control" in repr(result)
+
+
 def test_a_site_that_is_passed_twice_is_refused():
     model = small_model(TASK)
     model.blocks[0] = nn.Sequential(model.blocks[0], model.blocks[0])

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
 from mechstat.adapters.transformer_lens.readout import Readout
-from mechstat.adapters.transformer_lens.runner import Runner, Stream, TokenIds
+from mechstat.adapters.transformer_lens.runner import Runner, TokenIds
 from mechstat.adapters.transformer_lens.temporary import all_modules, roots, turn
 from mechstat.adapters.transformer_lens.trials import Trials
 from mechstat.adapters.transformer_lens.weights import HookedWeights
@@ -21,7 +21,7 @@ from mechstat.subject.backend import Backend
 from mechstat.subject.edits import Edits
 from mechstat.subject.layout import Rows
 from mechstat.subject.shape import Shape
-from mechstat.subject.sites import Site
+from mechstat.subject.sites import Site, Stream
 from mechstat.subject.weights import Weights
 
 

@@ -79,7 +79,7 @@ def _native_bridge(fields: dict[str, Any], weights: dict[str, Tensor]) -> Any:
 def _check_same_logits(model: Model, exported: Any) -> None:
     draws = rng_for(0, "export").integers(model.cfg.d_vocab, size=(2, model.cfg.n_ctx))
     tokens = torch.from_numpy(draws).to(model.W_U.device)
-    unhooked = model.untrained()
+    unhooked = Model(model.architecture, model.encoding.form, model.output).to(model.W_U)
     unhooked.load_state_dict(model.state_dict())
     expected = unhooked(tokens)
     error = (exported(tokens) - expected).abs().max()

@@ -5,8 +5,8 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.adapters.transformer_lens.runner import Stream
 from mechstat.core.hooks import is_hooked
+from mechstat.subject.sites import Stream
 
 
 class Readout:

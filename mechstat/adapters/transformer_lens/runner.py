@@ -13,10 +13,9 @@ from mechstat.adapters.transformer_lens.temporary import attached, evaluating
 from mechstat.core.errors import Unavailable
 from mechstat.subject.edits import Edit
 from mechstat.subject.shape import Shape
-from mechstat.subject.sites import Site
+from mechstat.subject.sites import Site, Stream
 
 TokenIds = Int[Tensor, "episode position"]
-Stream = Float[Tensor, "episode position d_model"]
 
 
 class Step(NamedTuple):

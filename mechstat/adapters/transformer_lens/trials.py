@@ -10,11 +10,11 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechstat.adapters.transformer_lens.readout import Readout
-from mechstat.adapters.transformer_lens.runner import Runner, Step, Stream
+from mechstat.adapters.transformer_lens.runner import Runner, Step
 from mechstat.adapters.transformer_lens.temporary import without_hooks
 from mechstat.core.errors import Unavailable, require
 from mechstat.subject.edits import Edit, Edits
-from mechstat.subject.sites import Site
+from mechstat.subject.sites import Site, Stream
 
 
 class Trials:

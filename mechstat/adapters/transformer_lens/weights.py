@@ -11,7 +11,7 @@ from mechstat.adapters.transformer_lens.readout import Readout
 from mechstat.adapters.transformer_lens.temporary import turn
 from mechstat.adapters.transformer_lens.trials import Trials
 from mechstat.core.errors import Unavailable
-from mechstat.subject.weights import Direction, Norm, Weights
+from mechstat.subject.weights import Norm, Vector, Weights
 
 
 class HookedWeights(Weights):
@@ -28,7 +28,7 @@ class HookedWeights(Weights):
         # Neighbouring heads may share their keys and values.
         return weights.detach().repeat_interleave(cfg.n_heads // weights.shape[1], dim=1)
 
-    def attention_bias(self, layer: int) -> Direction | None:
+    def attention_bias(self, layer: int) -> Vector | None:
         bias = self.model.blocks[layer].attn.b_O
         return None if bias is None else bias.detach()
 
@@ -66,7 +66,7 @@ class HookedWeights(Weights):
                     raise Unavailable(f"In layer {layer}, {problem}")
 
 
-def _first_weight(norm: Any, *names: str) -> Direction | None:
+def _first_weight(norm: Any, *names: str) -> Vector | None:
     """By its name in a HookedTransformer or in a bridge."""
     found = (getattr(norm, name, None) for name in names)
     return next((weight.detach() for weight in found if isinstance(weight, Tensor)), None)

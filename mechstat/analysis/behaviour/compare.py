@@ -15,12 +15,7 @@ from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, choose, require
-from mechstat.core.task import (
-    Predictor,
-    Task,
-    predictors,
-    shape_checked,
-)
+from mechstat.core.task import Predictor, Task, predictors, shape_checked
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.results.text import label
@@ -57,7 +52,7 @@ def compare(
         prediction = study.predict(chunk.episodes)
         answers = torch.stack([study.at_queries(predict(chunk.episodes)) for predict in rivals.values()])
         distance = task.output.distance(answers, prediction)
-        distances[:, chunk.rows] = distance
+        distances[:, chunk.span] = distance
         tally.mean(chunk, DISTANCE, distance)
         tally.correlations(chunk, answers, prediction)
         tally.count(chunk, LEFT_OUT, distance.isnan())

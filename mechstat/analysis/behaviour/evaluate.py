@@ -9,11 +9,7 @@ from mechstat.analysis.engine.grouping import By, Queries
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
-from mechstat.core.task import (
-    Predictor,
-    Task,
-    predictors,
-)
+from mechstat.core.task import Predictor, Task, predictors
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.stats.metrics import LEFT_OUT, Metric, score

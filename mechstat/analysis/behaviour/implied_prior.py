@@ -44,10 +44,10 @@ def implied_prior(
 
     best = minimise(loss, even, Bounded(-_MAX_LOG_ODDS, _MAX_LOG_ODDS))
     hessian = torch.autograd.functional.hessian(loss, best)
-    reach = torch.full((n_hypotheses,), math.nan, dtype=torch.float64)
+    half_width = torch.full((n_hypotheses,), math.nan, dtype=torch.float64)
     if best.abs().max() < _MAX_LOG_ODDS and torch.linalg.eigvalsh(hessian)[0] > 0 and n > 1:
         each = best.repeat(n, 1).requires_grad_()
         (scores,) = torch.autograd.grad(loss(each), each)
         influence = torch.autograd.functional.jacobian(logits, best) @ torch.linalg.solve(hessian, scores.T)
-        reach = t_quantile(n) * (influence.square().sum(1) * n / (n - 1)).sqrt()
-    return torch.stack([logits(best), logits(best) - reach, logits(best) + reach], 1).sigmoid()
+        half_width = t_quantile(n) * (influence.square().sum(1) * n / (n - 1)).sqrt()
+    return torch.stack([logits(best), logits(best) - half_width, logits(best) + half_width], 1).sigmoid()

@@ -19,11 +19,7 @@ from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, require
-from mechstat.core.task import (
-    Mixture,
-    Predictor,
-    Task,
-)
+from mechstat.core.task import Mixture, Predictor, Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.stats.intervals import Smooth

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
+from mechstat.analysis.causal.figures import sweep_views
 from mechstat.analysis.engine.grouping import By, Queries
 from mechstat.analysis.engine.interventions import PositionSets, Sites, interventions
 from mechstat.analysis.engine.replacements import EPISODES_FOR_MEANS, Method, ablation
 from mechstat.analysis.engine.study import Request, Study, checked
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
-from mechstat.core.task import (
-    Task,
-)
+from mechstat.core.task import Task
 from mechstat.results.result import Result
 from mechstat.stats.metrics import Metric
 from mechstat.subject.components import Component
@@ -40,8 +39,8 @@ def ablate(
 
     Args:
         method: "zero"; "mean", per position over other episodes from the task; "resample", from one other
-            episode each; or a function from a site's whole activation to its replacement, of which the part
-            being ablated is used. The function also gets `component` and `episodes` if it names them.
+            episode each; or a function from a site's activation, for a chunk of episodes, to its replacement.
+            Only the part being ablated is used. The function also gets `component` and `episodes` if it names them.
         n_mean: How many episodes the mean is over. The remaining arguments are those of `patch`.
     """
     study = Study("ablate", model, task, Request(n, seed, episodes, queries, by), default_n=1024)
@@ -54,7 +53,8 @@ def ablate(
             for name, after in study.scores(checked(predictions), chunk.episodes).items():
                 tally.mean(chunk, Metric(f"{name}_change"), after - before[name], cells)
     opening = f"Ablation with {meta['method']}," if callable(method) else f"{meta['method'].capitalize()} ablation"
-    views = swept.views(
+    views = sweep_views(
+        swept.cells,
         ("loss_change",),
         f"{opening} by {swept.name}",
         f"rise in loss ({task.output.unit})",

@@ -5,7 +5,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.contrast import RECOVERED, Contrast, Direction, Pair, Source
+from mechstat.analysis.causal.figures import sweep_views
+from mechstat.analysis.engine.contrast import RECOVERED, Contrast, Direction, Pair, Partners
 from mechstat.analysis.engine.grouping import By, Queries
 from mechstat.analysis.engine.interventions import Interventions, PositionSets, Sites, interventions
 from mechstat.analysis.engine.study import Request, Study
@@ -25,7 +26,7 @@ _EXACT, _ERROR = Metric("exact"), Metric("error")
 def attribution_patch(
     model: Subject,
     task: Task,
-    counterfactual: Source = None,
+    counterfactual: Partners = None,
     site: Sites = "head",
     *,
     by_position: bool | None = None,
@@ -58,7 +59,8 @@ def attribution_patch(
                 exact = (contrast.moved(pair, predictions) * pair.change).sum(-1)
                 contrast.tally.ratio(chunk, _EXACT, exact * exactly, size * exactly, cells)
                 contrast.tally.ratio(chunk, _ERROR, (estimates[cells] - exact) * exactly, size * exactly, cells)
-    views = swept.views(
+    views = sweep_views(
+        swept.cells,
         ("recovered", "exact") if n_exact else ("recovered",),
         f"Attribution patching by {swept.name}: {contrast.name}",
         "share recovered (estimate)",
@@ -79,7 +81,8 @@ def _estimates(study: Study, pair: Pair, swept: Interventions) -> Float[Tensor, 
         gradients = torch.autograd.grad(projected[:, group.queries].sum(), list(nudges.values()), retain_graph=True)
         effects = {site: _effects(site, pair, gradient) for site, gradient in zip(nudges, gradients, strict=True)}
         sums = [_sum_over(region, effects[region.site]) for (region,) in swept.patches]
-        estimates[:, :, group.queries.start or 0] = torch.from_numpy(np.stack(sums))
+        first_query = group.queries.start or 0
+        estimates[:, :, first_query] = torch.from_numpy(np.stack(sums))
     return estimates
 
 

@@ -10,22 +10,16 @@ import torch
 from mechstat.analysis.causal.subspaces import Batch, Subspace, learn, random_basis
 from mechstat.analysis.engine.contrast import RECOVERED, without_rounding
 from mechstat.analysis.engine.grouping import By, Queries
-from mechstat.analysis.engine.offers import offered
 from mechstat.analysis.engine.records import fitted_key
 from mechstat.analysis.engine.sample import independent
 from mechstat.analysis.engine.spaces import SpaceNames, spaces
 from mechstat.analysis.engine.study import Request, Study, checked
 from mechstat.analysis.engine.tally import Tally
+from mechstat.analysis.engine.task_functions import offered
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require, whole_number
 from mechstat.core.randomness import rng_for
-from mechstat.core.task import (
-    Counterfactual,
-    Interchange,
-    Task,
-    draw_checked,
-    shape_checked,
-)
+from mechstat.core.task import Counterfactual, Interchange, Task, draw_checked, shape_checked
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.stats.metrics import DISTANCE, share_explained
@@ -76,21 +70,27 @@ def interchange(
         not isinstance(counterfactual, Episodes),
         "The subspace is learned on fresh pairs, so give a name or a function.",
     )
-    source, change = "independent", independent(task)
+    source, make_source = "independent", independent(task)
     if counterfactual is not None:
-        source, change = offered(task, "counterfactuals", counterfactual)
+        source, make_source = offered(task, "counterfactuals", counterfactual)
     layout = study.layout
     where = resolve_positions(layout.query_positions() if positions is None else positions, layout)
-    wholes = [Subspace(study.model, space, where, None) for space in spaces(site, study.model.shape, layout)]
+    wholes = [
+        Subspace(study.model, space, where, layout.n_positions, None)
+        for space in spaces(site, study.model.shape, layout)
+    ]
     sites = {whole.space.site for whole in wholes}
     randoms = [_random_subspaces(whole, rank, study.sample.seed) for whole in wholes]
 
+    # The search is scaled by the activations at every swapped position, read by a query or not.
+    trim = set(where) <= set(study.query_positions)
+
     def prepare(base: Episodes, donor: Episodes) -> Batch:
         swapped = study.at_queries(exact(base, donor))
-        return Batch(study.reruns(base, sites), study.capture(donor, sites).activations, swapped)
+        return Batch(study.reruns(base, sites, trim), study.capture(donor, sites, trim).activations, swapped)
 
     study.note_fresh_draws("The episodes that the subspace is learned on, and any independent sources,")
-    training = [prepare(*pair) for pair in _training_pairs(study, change, min(steps, _TRAINING_BATCHES))]
+    training = [prepare(*pair) for pair in _training_pairs(study, make_source, min(steps, _TRAINING_BATCHES))]
     cells: list[dict[str, Any]] = []
     contenders: list[list[Subspace]] = []
     fitted = {}
@@ -100,7 +100,7 @@ def interchange(
         contenders += [[learned], random, [whole]]
 
     tally, moves = Tally(study, cells), False
-    for chunk in study.sample.paired(change):
+    for chunk in study.sample.paired(make_source):
         batch = prepare(chunk.episodes, chunk.partners)
         wanted = task.output.centre(batch.swapped - study.at_queries(exact(chunk.episodes, chunk.episodes)))
         wanted = without_rounding(wanted, batch.swapped)
@@ -138,9 +138,9 @@ def _random_subspaces(whole: Subspace, rank: int, seed: int) -> list[Subspace]:
     return [replace(whole, basis=random_basis(seed, index, width, rank)) for index in range(_RANDOM_SUBSPACES)]
 
 
-def _training_pairs(study: Study, change: Counterfactual, n_batches: int) -> Iterator[tuple[Episodes, Episodes]]:
+def _training_pairs(study: Study, make_source: Counterfactual, n_batches: int) -> Iterator[tuple[Episodes, Episodes]]:
     size = min(study.sample.chunk_size, 64 if study.task.form.n_queries == 1 else 8)
     for index in range(n_batches):
         rng = rng_for(study.sample.seed, "interchange", index)
         base = draw_checked(study.task, size, rng)
-        yield base, change(base.copy(), rng)
+        yield base, make_source(base.copy(), rng)

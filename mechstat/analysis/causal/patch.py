@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from mechstat.analysis.engine.contrast import Contrast, Direction, Source
+from mechstat.analysis.causal.figures import sweep_views
+from mechstat.analysis.engine.contrast import Contrast, Direction, Partners
 from mechstat.analysis.engine.grouping import By, Queries
 from mechstat.analysis.engine.interventions import PositionSets, Sites, interventions
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.core.episodes import Episodes
-from mechstat.core.task import (
-    Task,
-)
+from mechstat.core.task import Task
 from mechstat.results.result import Result
 from mechstat.subject.components import Component
 from mechstat.subject.subject import Subject
@@ -21,7 +20,7 @@ from mechstat.subject.subject import Subject
 def patch(
     model: Subject,
     task: Task,
-    counterfactual: Source = None,
+    counterfactual: Partners = None,
     site: Sites = "head",
     *,
     by_position: bool | None = None,
@@ -55,7 +54,8 @@ def patch(
     for pair in contrast.pairs(swept.sites):
         for cells, predictions in pair.base.patched(swept.patches, pair.replacements):
             contrast.record(pair, cells, predictions)
-    views = swept.views(
+    views = sweep_views(
+        swept.cells,
         ("recovered",),
         f"Patching by {swept.name}: {contrast.name}",
         "share recovered",

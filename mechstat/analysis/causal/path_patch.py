@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mechstat.analysis.causal.figures import sweep_views
 from mechstat.analysis.causal.paths import Receiver, Sender, receivers_of, senders_of
-from mechstat.analysis.engine.contrast import Contrast, Direction, Pair, Source
+from mechstat.analysis.engine.contrast import Contrast, Direction, Pair, Partners
 from mechstat.analysis.engine.grouping import By, Queries
-from mechstat.analysis.engine.interventions import Interventions, PositionSets
+from mechstat.analysis.engine.interventions import PositionSets
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
@@ -26,7 +27,7 @@ from mechstat.subject.subject import Subject
 def path_patch(
     model: Subject,
     task: Task,
-    counterfactual: Source = None,
+    counterfactual: Partners = None,
     sender: Sender = "head",
     receiver: Receiver = None,
     *,
@@ -75,7 +76,8 @@ def path_patch(
 
     if model.shape.has_mlps and not through_mlps:
         study.note("The MLPs in between are frozen, like the heads. Pass through_mlps=True to let them respond.")
-    views = Interventions(senders.name, cells, []).views(
+    views = sweep_views(
+        cells,
         ("recovered",),
         f"Paths from {senders.name} to {receivers.name}: {contrast.name}",
         "share recovered",

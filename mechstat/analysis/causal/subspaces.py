@@ -30,6 +30,7 @@ class Subspace:
     model: Subject = field(repr=False)
     space: Space
     positions: tuple[int, ...] = field(repr=False)
+    n_positions: int = field(repr=False)
     #: Orthonormal columns. None is the whole space.
     basis: Basis | None = field(repr=False)
 
@@ -46,15 +47,17 @@ class Subspace:
 
         return confined({space.site: edit}, [Region(space.site, None, self.positions)])
 
-    @torch.no_grad()
     def predict(self, base: Episodes, source: Episodes) -> Prediction:
         """The model's prediction on `base`, with this subspace taken from `source`."""
-        require(len(base) == len(source), f"{len(source)} sources for {len(base)} episodes.")
-        predictions = []
-        for own, other in zip(self.model.split(base), self.model.split(source), strict=True):
-            donated = self.model.capture(other, [self.space.site], trim=True).activations
-            predictions.append(self.model.run(own, self.swap(donated), trim=True))
-        return torch.cat(predictions).to(base.targets.device)
+        return self.model.in_chunks(self._swapped, base, source)
+
+    def _swapped(self, base: Episodes, source: Episodes) -> Prediction:
+        require(
+            self.model.layout(base).n_positions == self.model.layout(source).n_positions == self.n_positions,
+            f"This subspace is swapped at places among {self.n_positions} positions. Use episodes of that length.",
+        )
+        donated = self.model.capture(source, [self.space.site], trim=True).activations
+        return self.model.run(base, self.swap(donated), trim=True)
 
 
 class Batch(NamedTuple):

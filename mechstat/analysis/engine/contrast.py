@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from mechstat.analysis.engine.offers import offered
 from mechstat.analysis.engine.sample import Chunk
 from mechstat.analysis.engine.scatter import Scatter
 from mechstat.analysis.engine.study import Predictions, Study, checked
 from mechstat.analysis.engine.tally import Cells, Coordinates, Tally
+from mechstat.analysis.engine.task_functions import offered
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose
 from mechstat.core.outputs import Prediction
@@ -24,7 +24,7 @@ from mechstat.subject.reruns import Reruns
 from mechstat.subject.sites import Site
 
 #: A name from `task.counterfactuals()`, such a function, or the episodes to pair with `episodes=`.
-Source = str | Counterfactual | Episodes | None
+Partners = str | Counterfactual | Episodes | None
 Direction = Literal["noising", "denoising"]
 
 RECOVERED = Metric("recovered")
@@ -59,7 +59,7 @@ class Contrast:
     """`cells` are the coordinates of the patches to be recorded."""
 
     def __init__(
-        self, study: Study, cells: Sequence[Coordinates], counterfactual: Source, direction: Direction
+        self, study: Study, cells: Sequence[Coordinates], counterfactual: Partners, direction: Direction
     ) -> None:
         self.study = study
         self.direction = choose("direction", direction, ("noising", "denoising"))

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from mechstat.core.arguments import as_list
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, choose, require
 from mechstat.results.result import MEASURE_COLUMNS
@@ -108,10 +109,3 @@ def _names(by: By, example: Episodes) -> tuple[str, ...]:
         require(example.latents[name][0].numel() == 1, f"by={name!r} needs one number per episode, and it has more.")
         levels(name, example.latents[name])
     return chosen
-
-
-def as_list(argument: Any) -> list[Any]:
-    """For an argument that takes nothing, one thing or several."""
-    if argument is None:
-        return []
-    return list(argument) if isinstance(argument, list | tuple) else [argument]

@@ -1,13 +1,12 @@
-"""Which parts of the model an intervention sweeps over, and the figures of such a sweep."""
+"""Which parts of the model an intervention sweeps over."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from mechstat.analysis.engine.grouping import as_list
 from mechstat.analysis.engine.study import Study
+from mechstat.core.arguments import as_list, is_several
 from mechstat.core.errors import require
-from mechstat.results.chart import Chart
 from mechstat.subject.components import Component, Positions, resolve, resolve_positions, site_kind
 from mechstat.subject.edits import Region
 from mechstat.subject.layout import Layout
@@ -17,9 +16,6 @@ from mechstat.subject.sites import KINDS, Site
 Sites = str | Sequence[str]
 #: Each entry is one intervention: a position, a list of positions or a named group.
 PositionSets = int | str | slice | Sequence[Positions] | None
-
-_FINEST_FIRST = ("position", "receiver", "head", "layer", "sender")
-_MOST_DOTS = 48
 
 
 class Interventions(NamedTuple):
@@ -33,22 +29,8 @@ class Interventions(NamedTuple):
     def sites(self) -> set[Site]:
         return {region.site for patch in self.patches for region in patch}
 
-    def views(self, metrics: tuple[str, ...], title: str, value_title: str, caption: str) -> dict[str, Chart]:
-        """A heatmap of the first metric where there is a grid, and dots with intervals where there are few."""
-        first = self.cells[0]
-        shared: dict[str, Any] = {"title": title, "value_title": value_title, "caption": caption}
-        by_position = isinstance(first.get("position"), int)
-        # The two finest coordinates make the grid, and any others make panels.
-        finest = [name for name in _FINEST_FIRST if name in first and (by_position or name != "position")]
-        views = {}
-        if len(finest) > 1:
-            views["heatmap"] = Chart(kind="heatmap", axes=tuple(finest[:2]), metrics=metrics[:1], **shared)
-        if len(self.cells) <= _MOST_DOTS or not (views and finest[0] in ("position", "receiver")):
-            views["dots"] = Chart(kind="dots", axes=tuple(first), metrics=metrics, baseline=(0, 0), **shared)
-        return views
 
-
-class Place(NamedTuple):
+class PositionSet(NamedTuple):
     coordinates: dict[str, Any]
     positions: tuple[int, ...] | None
 
@@ -64,7 +46,7 @@ def interventions(
     if together is not None:
         alone = site == "head" and by_position is None and positions is None
         require(alone, "together= names its own sites and positions. Leave out site, by_position and positions.")
-        return _together(study, [together] if isinstance(together, Component) else list(together))
+        return _together(study, as_list(together))
 
     require(positions is None or by_position is not False, "positions= and by_position=False contradict each other.")
     shape, names = study.model.shape, as_list(site)
@@ -73,13 +55,13 @@ def interventions(
     with_heads = [KINDS[kind].head_axis is not None for kind in kinds]
     require(len(set(with_heads)) == 1, "Sites with heads and sites without them need separate calls.")
     heads = range(shape.n_heads) if with_heads[0] else [None]
-    where = places(study.layout, positions, not with_heads[0] if by_position is None else by_position)
+    where = position_sets(study.layout, positions, not with_heads[0] if by_position is None else by_position)
 
     found = Interventions(", ".join(names), [], [])
     for kind, layer, head, place in product(kinds, range(shape.n_layers), heads, where):
         cell = {"site": None if isinstance(site, str) else kinds[kind], "layer": layer, "head": head}
         found.cells.append({name: value for name, value in cell.items() if value is not None} | place.coordinates)
-        found.patches.append([Region(Site(kind, layer), None if head is None else (head,), place.positions)])
+        found.patches.append([Region.of_head(Site(kind, layer), head, place.positions)])
     return found
 
 
@@ -89,13 +71,13 @@ def _together(study: Study, components: list[Component]) -> Interventions:
     return Interventions("components", [{"components": " + ".join(map(str, components))}], [regions])
 
 
-def places(layout: Layout, positions: PositionSets, by_position: bool) -> list[Place]:
+def position_sets(layout: Layout, positions: PositionSets, by_position: bool) -> list[PositionSet]:
     if positions is None and not by_position:
-        return [Place({}, None)]
+        return [PositionSet({}, None)]
     if positions is None or isinstance(positions, slice):
         positions = range(layout.n_positions)[positions or slice(None)]
     listed = _plain(positions)
-    several = isinstance(listed, Iterable) and not isinstance(listed, str)
+    several = is_several(listed)
     entries = [_plain(entry) for entry in listed] if several else [listed]
     require(entries, "positions= is empty. Name at least one.")
     resolved = [resolve_positions(entry, layout) for entry in entries]
@@ -103,7 +85,9 @@ def places(layout: Layout, positions: PositionSets, by_position: bool) -> list[P
         labels: list[Any] = [chosen[0] for chosen in resolved]
     else:
         labels = [str(entry) for entry in entries]
-    return [Place({"position": label}, chosen) for label, chosen in dict(zip(labels, resolved, strict=True)).items()]
+    return [
+        PositionSet({"position": label}, chosen) for label, chosen in dict(zip(labels, resolved, strict=True)).items()
+    ]
 
 
 def _plain(value: Any) -> Any:

@@ -2,11 +2,11 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from mechstat.analysis.engine.records import name_of
@@ -23,6 +23,7 @@ from mechstat.subject.sites import Site
 Method = Literal["zero", "mean", "resample"] | Callable[..., Tensor]
 
 EPISODES_FOR_MEANS = 512
+_CONTEXT = ("component", "episodes")
 
 
 class Replacement(ABC):
@@ -43,25 +44,29 @@ class Replacement(ABC):
         return self.study.reruns(chunk.episodes)
 
 
-class Zero(Replacement):
-    def __init__(self, study: Study, sites: Collection[Site]) -> None:
-        super().__init__(study, sites)
-        model, n_positions = study.model, study.layout.n_positions
-        shapes = {site: model.shape.activation_shape(site, 1, n_positions) for site in sites}
-        self.values = {site: model.backend.parameter.new_zeros(shape) for site, shape in shapes.items()}
+class Fixed(Replacement):
+    """The same for every episode."""
+
+    def __init__(self, study: Study, values: Mapping[Site, Tensor]) -> None:
+        super().__init__(study, values)
+        self._edits = constants(values)
 
     def edits(self, chunk: Chunk) -> Edits:
-        return constants(self.values)
+        return self._edits
 
 
-class Mean(Zero):
+def zeros(study: Study, sites: Collection[Site]) -> dict[Site, Tensor]:
+    shape, like = study.model.shape, study.model.backend.parameter
+    return {site: like.new_zeros(shape.activation_shape(site, 1, study.layout.n_positions)) for site in sites}
+
+
+def means(study: Study, sites: Collection[Site], n: int) -> dict[Site, Tensor]:
     """At each position, over `n` other episodes."""
-
-    def __init__(self, study: Study, sites: Collection[Site], n: int) -> None:
-        super().__init__(study, sites)
-        for chunk in study.sample.for_fitting(n, "ablation means"):
-            for site, activation in study.capture(chunk.episodes, sites).activations.items():
-                self.values[site] += activation.sum(0) / n
+    values = zeros(study, sites)
+    for chunk in study.sample.for_fitting(n, "ablation means"):
+        for site, activation in study.capture(chunk.episodes, sites).activations.items():
+            values[site] += activation.sum(0) / n
+    return values
 
 
 class Donated(Replacement):
@@ -80,9 +85,8 @@ class Computed(Replacement):
 
     def __init__(self, study: Study, sites: Collection[Site], function: Callable[..., Tensor]) -> None:
         super().__init__(study, sites)
-        self._function, self._wanted = function, set[str]()
-        with suppress(ValueError):  # torch's own functions have no signature
-            self._wanted = set(inspect.signature(function).parameters)
+        self._function, self._name, self._wanted = function, name_of(function), _context_wanted(function)
+        self._check_episodes_are_apart()
 
     def edits(self, chunk: Chunk) -> Edits:
         return {site: partial(self._apply, site, chunk.episodes) for site in self.sites}
@@ -95,8 +99,7 @@ class Computed(Replacement):
         component = Component("head" if site.kind == "z" else site.kind, site.layer)
         # Copies, in case the function edits its arguments.
         context = {"component": component, "episodes": episodes.copy()}
-        returned = self._function(activation.clone(), **{key: context[key] for key in self._wanted & set(context)})
-        name = name_of(self._function)
+        returned, name = self._function(activation.clone(), **{key: context[key] for key in self._wanted}), self._name
         require(isinstance(returned, Tensor), f"{name} must return the new activation, not {type(returned).__name__}.")
         # Broadcasting from fewer axes would line positions up with heads, or heads with features.
         fits = returned.ndim in (0, activation.ndim) and all(
@@ -109,6 +112,42 @@ class Computed(Replacement):
             )
         return returned.to(activation).expand_as(activation)
 
+    def _check_episodes_are_apart(self) -> None:
+        """A mean over the batch, say, would be over a chunk, which on long episodes is the episode itself."""
+        study = self.study
+        two = study.sample.for_fitting(2, "check").first_block()
+        for site, activation in study.capture(two, self.sites, trim=False).activations.items():
+            together, again = self._apply(site, two, activation), self._apply(site, two, activation)
+            if not _close(together, again):
+                study.note(
+                    f"{self._name} is random. It was given {study.sample.chunk_size} episodes at a time, at most."
+                )
+                return
+            require(
+                _close(together[:1], self._apply(site, two[:1], activation[:1])),
+                f"{self._name} mixes the episodes of a batch, so its result would depend on the size of a chunk. "
+                'Use "mean" or "resample", or compute what it needs beforehand.',
+            )
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return torch.allclose(a, b, rtol=1e-4, atol=1e-4 * float(a.nan_to_num(0, 0, 0).abs().max()), equal_nan=True)
+
+
+def _context_wanted(function: Callable[..., Tensor]) -> list[str]:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # torch's own functions have none
+        return []
+    wanted = [name for name in _CONTEXT if name in list(signature.parameters)[1:]]
+    try:
+        signature.bind("activation", **dict.fromkeys(wanted))
+    except TypeError as error:
+        raise MechstatError(
+            f"{name_of(function)} must take an activation, and may take `component` and `episodes`: {error}."
+        ) from None
+    return wanted
+
 
 def ablation(study: Study, sites: Collection[Site], method: Method, n_mean: int) -> tuple[Replacement, dict[str, Any]]:
     """The replacement that `method` names, and what a result should record of it."""
@@ -117,8 +156,8 @@ def ablation(study: Study, sites: Collection[Site], method: Method, n_mean: int)
         return Computed(study, sites, method), {"method": name_of(method)}
     name = choose("method", method, ("zero", "mean", "resample"))
     if name == "zero":
-        return Zero(study, sites), {"method": name}
+        return Fixed(study, zeros(study, sites)), {"method": name}
     study.note_fresh_draws("The replacements")
     if name == "mean":
-        return Mean(study, sites, n_mean), {"method": name, "n_mean": n_mean}
+        return Fixed(study, means(study, sites, n_mean)), {"method": name, "n_mean": n_mean}
     return Donated(study, sites, independent(study.task)), {"method": name}

@@ -1,5 +1,6 @@
 """A sample of episodes that is never held whole: each walk through it draws the same chunks again."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -19,7 +20,7 @@ from mechstat.core.task import BLOCK_SIZE, Counterfactual, Task, check_episodes,
 class Chunk:
     """A few of a sample's episodes, and their place among all."""
 
-    rows: slice
+    span: slice
     episodes: Episodes
     _partners: Episodes | None = None
 
@@ -31,7 +32,7 @@ class Chunk:
 
     @property
     def numbers(self) -> Int[Tensor, " episode"]:
-        return torch.arange(self.rows.start, self.rows.stop)
+        return torch.arange(self.span.start, self.span.stop)
 
     @property
     def folds(self) -> Int[Tensor, " episode"]:
@@ -78,14 +79,14 @@ class Sample:
                 partners, offset = self._partners(block, index), index * BLOCK_SIZE
                 for start in range(0, len(block), self.chunk_size):
                     part = slice(start, min(start + self.chunk_size, len(block)))
-                    rows = slice(offset + part.start, offset + part.stop)
-                    yield Chunk(rows, block[part], None if partners is None else partners[part])
-                    show(rows.stop)
+                    span = slice(offset + part.start, offset + part.stop)
+                    yield Chunk(span, block[part], None if partners is None else partners[part])
+                    show(span.stop)
 
     def _blocks(self) -> Iterator[Episodes]:
         if self.given is None:
             return sample_blocks(self.task, self.n, self.seed, self.purpose)
-        return (self.given[start : start + BLOCK_SIZE] for start in range(0, self.n, BLOCK_SIZE))
+        return (self.given[_block(index)] for index in range(math.ceil(self.n / BLOCK_SIZE)))
 
     def _partners(self, block: Episodes, index: int) -> Episodes | None:
         if self.pairing is None:

@@ -18,8 +18,8 @@ MAX_POINTS = 2000
 
 def thinned(study: Study, chunk: Chunk, points: Float[Tensor, "point column"], most: int = MAX_POINTS) -> np.ndarray:
     """This chunk's share of the sample."""
-    share = chunk.rows.stop * most // study.sample.n - chunk.rows.start * most // study.sample.n
-    chosen = rng_for(study.sample.seed, "scatter", chunk.rows.start).permutation(len(points))[:share]
+    share = chunk.span.stop * most // study.sample.n - chunk.span.start * most // study.sample.n
+    chosen = rng_for(study.sample.seed, "scatter", chunk.span.start).permutation(len(points))[:share]
     return points.numpy()[chosen]
 
 

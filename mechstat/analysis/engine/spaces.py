@@ -7,7 +7,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.grouping import as_list
+from mechstat.core.arguments import as_list
 from mechstat.core.errors import choose, require
 from mechstat.subject.components import Component, resolve, site_kind
 from mechstat.subject.layout import Layout
@@ -16,7 +16,7 @@ from mechstat.subject.sites import Site
 
 #: A hook's name, a kind of site such as "v" for all of that kind, or a Component. Or a list of these.
 SpaceNames = str | Component | Sequence[str | Component] | None
-Vectors = Float[Tensor, "episode position feature"]
+Features = Float[Tensor, "episode position feature"]
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Space:
             return shape.d_model
         return shape.d_head * (shape.n_heads if self.head is None else 1)
 
-    def vectors(self, activation: Tensor) -> Vectors:
+    def vectors(self, activation: Tensor) -> Features:
         return activation.flatten(2) if self.head is None else activation[:, :, self.head]
 
-    def with_vectors(self, activation: Tensor, vectors: Vectors) -> Tensor:
+    def with_vectors(self, activation: Tensor, vectors: Features) -> Tensor:
         if self.head is None:
             return vectors.reshape(activation.shape)
         return activation.select_scatter(vectors, 2, self.head)

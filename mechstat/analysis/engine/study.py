@@ -92,9 +92,8 @@ class Study:
         scores = self.output.metrics(predictions.flatten(0, 1), targets)
         return {name: values.view(predictions.shape[:3]) for name, values in scores.items()}
 
-    def capture(self, episodes: Episodes, sites: Iterable[Site]) -> Capture:
-        """Trimmed to the chosen queries."""
-        return self.model.capture(episodes, sites, queries=self.queries, trim=True)
+    def capture(self, episodes: Episodes, sites: Iterable[Site], trim: bool = True) -> Capture:
+        return self.model.capture(episodes, sites, queries=self.queries, trim=trim)
 
     def reruns(self, episodes: Episodes, sites: Iterable[Site] = (), trim: bool = True) -> Reruns:
         return self.model.reruns(episodes, sites, queries=self.queries, trim=trim)

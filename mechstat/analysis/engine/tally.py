@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -40,15 +40,19 @@ class _Sums:
     #: Only these cells get rows.
     filled: Bool[Tensor, " cell"]
 
+    dtype: ClassVar[torch.dtype] = torch.float64
+
     def terms(self, cells: Tensor, episodes: Tensor) -> intervals.Terms:
         return self.values[cells][:, episodes].transpose(0, 1).flatten(1, 2)
 
 
 class _Values(_Sums):
-    """A mean at single queries, at half the memory: its count is 1, or 0 where the value is NaN."""
+    """A mean at single queries, in a quarter of the memory. Its count is 1, or 0 where the value is NaN."""
+
+    dtype = torch.float32
 
     def terms(self, cells: Tensor, episodes: Tensor) -> intervals.Terms:
-        values = super().terms(cells, episodes)[..., 0]
+        values = super().terms(cells, episodes)[..., 0].double()
         return _ratio_terms(values, torch.ones_like(values))
 
 
@@ -112,7 +116,7 @@ class Tally:
         answered = ~(a.isnan() | b.isnan()).any(-1)
         a, b = self._study.output.paired(a, b)
         self.add(chunk, PEARSON, intervals.moments(a, b))
-        ranked = self._points_like(a).values[:, chunk.rows]
+        ranked = self._points_like(a).values[:, chunk.span]
         ranked.copy_(torch.stack([a, b], -1)[:, : ranked.shape[1]])
         self.count(chunk, LEFT_OUT_OF_CORRELATION, answered & a.isnan().any(-1))
 
@@ -135,10 +139,11 @@ class Tally:
                 estimates += _estimates(metric, store, filled, episode_groups)
         order = np.argsort(cells, kind="stable")
         measures = torch.cat(estimates)[order].flatten(0, 1).numpy()
+        series_of_row, group_of_row = np.repeat(order, len(groups)), np.tile(np.arange(len(groups)), len(order))
         parts = [
-            coordinate_table(self._cells).take(np.repeat(np.array(cells)[order], len(groups))),
-            groups.take(np.tile(np.arange(len(groups)), len(order))),
-            pd.DataFrame({"metric": np.repeat(np.array(names)[order], len(groups))}),
+            coordinate_table(self._cells).take(np.array(cells)[series_of_row]),
+            groups.take(group_of_row),
+            pd.DataFrame({"metric": np.array(names)[series_of_row]}),
             pd.DataFrame(measures, columns=["value", "low", "high"]),
         ]
         return pd.concat([part.reset_index(drop=True) for part in parts], axis=1)
@@ -146,12 +151,12 @@ class Tally:
     def _keep(self, kind: type[_Sums], chunk: Chunk, metric: Metric, terms: Tensor, cells: Cells) -> None:
         store = self._stores.get(metric)
         if store is None:
-            values = torch.zeros(len(self._cells), self._n, *terms.shape[2:], dtype=torch.float64)
+            values = torch.zeros(len(self._cells), self._n, *terms.shape[2:], dtype=kind.dtype)
             store = self._stores[metric] = kind(values, torch.zeros(len(self._cells), dtype=torch.bool))
-        store.values[cells, chunk.rows] = terms.double()
+        store.values[cells, chunk.span] = terms.to(kind.dtype)
         store.filled[cells] = True
         for name, labels in self._grouping.labels(chunk.episodes).items():
-            self._labels[name][chunk.rows] = labels
+            self._labels[name][chunk.span] = labels
 
     def _points_like(self, predictions: Predictions) -> _Sums:
         if store := self._stores.get(SPEARMAN):

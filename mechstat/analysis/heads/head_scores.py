@@ -9,12 +9,10 @@ from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
 from mechstat.analysis.heads.targets import Pattern, attention_targets, own_targets
 from mechstat.core.episodes import Episodes
-from mechstat.core.task import (
-    Task,
-)
+from mechstat.core.task import Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
-from mechstat.stats.metrics import Metric
+from mechstat.stats.metrics import LEFT_OUT, Metric
 from mechstat.subject.subject import Subject
 
 
@@ -54,7 +52,7 @@ def head_scores(
         captured = model.capture(chunk.episodes, sites, queries=study.queries, trim=not every_row).activations
         patterns = torch.cat([captured[site][:, :, rows].cpu() for site in sites], 1)
         kinds = attention_targets(task.form, layout, chunk.episodes)
-        for name, mask in (kinds | own_targets(pattern, layout, chunk.episodes, taken=kinds)).items():
+        for name, mask in (kinds | own_targets(pattern, layout, chunk.episodes, taken=[*kinds, LEFT_OUT.name])).items():
             targets = (mask[:, rows] * visible).expand(len(chunk.episodes), -1, -1)
             counted = targets.any(-1).double()
             uniform.ratio(chunk, Metric(name), (targets.sum(-1) / visible.sum(-1)).double()[None], counted)

@@ -92,8 +92,8 @@ def _random_band(
     frames, triangles = torch.linalg.qr(torch.from_numpy(gaussian))
     frames = frames * triangles.diagonal(dim1=1, dim2=2).sign()[:, None]
     cosines = F.cosine_similarity(coordinates @ frames.mT, readouts, dim=-1).mean(-1)
-    reach = float(cosines.abs().quantile(1 - 2 * TAIL))
-    return -reach, reach
+    half_width = float(cosines.abs().quantile(1 - 2 * TAIL))
+    return -half_width, half_width
 
 
 def qk_circuit(

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.analysis.engine.sample import Chunk
-from mechstat.analysis.engine.spaces import Space, Vectors
+from mechstat.analysis.engine.spaces import Features, Space
 from mechstat.analysis.engine.study import Study
 from mechstat.stats.metrics import Metric, share_explained
 from mechstat.stats.ridge import Linear, Ridge
@@ -23,7 +23,7 @@ R2, R2_UNTRAINED, R2_SHUFFLED = (share_explained(name) for name in ("r2", "r2_un
 GroupKey = tuple[tuple[str, Any], ...]
 
 
-class Regression(NamedTuple):
+class ProbeKey(NamedTuple):
     statistic: str
     space: Space
     metric: Metric
@@ -32,8 +32,8 @@ class Regression(NamedTuple):
 class Examples(NamedTuple):
     """One chunk's features in one space of one model, and the targets of each regression on them."""
 
-    features: Vectors
-    targets: dict[Regression, Vectors]
+    features: Features
+    targets: dict[ProbeKey, Features]
 
 
 class Fit(NamedTuple):
@@ -47,16 +47,16 @@ class Fit(NamedTuple):
 class CrossFit:
     def __init__(self, study: Study) -> None:
         self._grouping = study.grouping
-        self._sums: dict[tuple[Regression, GroupKey], list[Ridge]] = defaultdict(lambda: [Ridge(), Ridge()])
+        self._sums: dict[tuple[ProbeKey, GroupKey], list[Ridge]] = defaultdict(lambda: [Ridge(), Ridge()])
         #: For each regression and group, the fits on its two halves. Those that can't be fitted are missing.
-        self.fits: dict[tuple[Regression, GroupKey], list[Fit]] = {}
+        self.fits: dict[tuple[ProbeKey, GroupKey], list[Fit]] = {}
 
     def add(self, chunk: Chunk, batches: Sequence[Examples]) -> None:
         for (key, fold, rows), (features, targets) in product(self._halves(chunk), batches):
             x = features[rows].flatten(0, 1).double()
             xx = x.T @ x
-            for regression, values in targets.items():
-                ridge, y = self._sums[regression, key][fold], values[rows].flatten(0, 1)
+            for probe_key, values in targets.items():
+                ridge, y = self._sums[probe_key, key][fold], values[rows].flatten(0, 1)
                 usable = ~y.isnan().any(-1)
                 if usable.all():
                     ridge.add(x, y, xx)
@@ -72,18 +72,18 @@ class CrossFit:
 
     def held_out(
         self, chunk: Chunk, batches: Sequence[Examples]
-    ) -> Iterator[tuple[Regression, Vectors, Vectors, Vectors]]:
+    ) -> Iterator[tuple[ProbeKey, Features, Features, Features]]:
         """For each regression: its targets, and the other half's guess and baseline, NaN where it has no fit."""
         halves = self._halves(chunk)
         for features, targets in batches:
             parts = [features[rows].double() for _, _, rows in halves]
-            for regression, y in targets.items():
+            for probe_key, y in targets.items():
                 guess, baseline = torch.full_like(y, math.nan), torch.full_like(y, math.nan)
                 for (key, fold, rows), x in zip(halves, parts, strict=True):
-                    if fits := self.fits.get((regression, key)):
+                    if fits := self.fits.get((probe_key, key)):
                         other = fits[1 - fold]
                         guess[rows], baseline[rows] = other.linear(x), other.mean
-                yield regression, y, guess, baseline
+                yield probe_key, y, guess, baseline
 
     def _halves(self, chunk: Chunk) -> list[tuple[GroupKey, int, tuple[Tensor, slice]]]:
         """Each group's key, a fold, and the index of the chunk's episodes and queries that are in both."""

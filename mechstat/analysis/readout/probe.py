@@ -9,15 +9,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.grouping import By, Queries, as_list
-from mechstat.analysis.engine.offers import offered, per_query
+from mechstat.analysis.engine.grouping import By, Queries
 from mechstat.analysis.engine.records import fitted_key
 from mechstat.analysis.engine.sample import Chunk
-from mechstat.analysis.engine.spaces import Space, SpaceNames, Vectors, spaces
+from mechstat.analysis.engine.spaces import Features, Space, SpaceNames, spaces
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
-from mechstat.analysis.readout.cross_fit import R2, R2_SHUFFLED, R2_UNTRAINED, CrossFit, Examples, Regression
+from mechstat.analysis.engine.task_functions import offered, per_query
+from mechstat.analysis.readout.cross_fit import R2, R2_SHUFFLED, R2_UNTRAINED, CrossFit, Examples, ProbeKey
 from mechstat.analysis.readout.simplex import Simplex
+from mechstat.core.arguments import as_list, is_several
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
 from mechstat.core.task import Statistic, Task
@@ -41,13 +42,13 @@ class Probe:
     weight: Float[Tensor, "feature target"] = field(repr=False)
     bias: Float[Tensor, " target"] = field(repr=False)
 
-    @torch.no_grad()
     def predict(self, episodes: Episodes) -> Float[Tensor, "episode query target"]:
-        site, queries = self.space.site, self.model.layout(episodes).queries
-        parts = (self.model.capture(part, [site], trim=True).activations[site] for part in self.model.split(episodes))
-        return torch.cat(
-            [self.space.vectors(part[:, queries]).cpu().double() @ self.weight + self.bias for part in parts]
-        )
+        return self.model.in_chunks(self._read, episodes)
+
+    def _read(self, episodes: Episodes) -> Float[Tensor, "episode query target"]:
+        activation = self.model.capture(episodes, [self.space.site], trim=True).activations[self.space.site]
+        features = self.space.vectors(activation[:, self.model.layout(episodes).queries])
+        return features.cpu().double() @ self.weight + self.bias
 
 
 @torch.no_grad()
@@ -76,40 +77,41 @@ def probe(
             for each layer and head in turn. Or a list of these. By default, the stream after each write.
     """
     study = Study("probe", model, task, Request(n, seed, episodes, queries, by), default_n=4096)
-    several = isinstance(statistic, list | tuple)
-    statistics = dict(offered(task, "statistics", wanted) for wanted in as_list(statistic))
-    require(0 < len(statistics) == len(as_list(statistic)), "Give at least one statistic, each with a name of its own.")
-    source = _Source(study, statistics, spaces(site, study.model.shape, study.layout))
+    several, wanted = is_several(statistic), as_list(statistic)
+    statistics = dict(offered(task, "statistics", each) for each in wanted)
+    require(0 < len(statistics) == len(wanted), "Give at least one statistic, each with a name of its own.")
+    walk = _ProbeData(study, statistics, spaces(site, study.model.shape, study.layout))
     cells = {
         (name, space): ({"statistic": name} if several else {}) | space.coordinates
-        for name, space in product(statistics, source.spaces)
+        for name, space in product(statistics, walk.spaces)
     }
 
     fitter, kept = CrossFit(study), []
-    for chunk, examples in source:
+    for chunk, examples in walk:
         fitter.add(chunk, examples)
-        if source.fits_in_memory:
+        if walk.fits_in_memory:
             kept.append((chunk, examples))
     if not fitter.fit():
         study.note("Where r2 is NaN, the statistic doesn't vary, or too few episodes have a value.")
 
     tally, simplex = Tally(study, list(cells.values())), Simplex(study, next(iter(statistics)))
-    for chunk, examples in kept or source:
+    for chunk, examples in kept or walk:
         _score(chunk, fitter.held_out(chunk, examples), list(cells), tally, simplex)
 
     fitted = {}
-    for (regression, group), halves in fitter.fits.items():
-        if regression.metric is R2:
-            weight, bias = ((a + b) / 2 for a, b in zip(*(half.linear for half in halves), strict=True))
-            key = fitted_key(cells[regression.statistic, regression.space] | dict(group))
-            fitted[key] = Probe(study.model, regression.space, weight, bias)
+    for (probe_key, group), halves in fitter.fits.items():
+        if probe_key.metric is R2:
+            first, second = (half.linear for half in halves)
+            weight, bias = (first.weight + second.weight) / 2, (first.bias + second.bias) / 2
+            key = fitted_key(cells[probe_key.statistic, probe_key.space] | dict(group))
+            fitted[key] = Probe(study.model, probe_key.space, weight, bias)
     table, names = tally.table(), list(statistics)
     views, data = simplex.figure(table)
-    chart = _chart("Linear probes" if several else f"Probing for {names[0]}", source.spaces)
+    chart = _chart("Linear probes" if several else f"Probing for {names[0]}", walk.spaces)
     return study.result(table, {"r2": chart} | views, data, fitted=fitted, statistic=names if several else names[0])
 
 
-class _Source:
+class _ProbeData:
     """Walks through the sample, giving each chunk's features and targets."""
 
     def __init__(self, study: Study, statistics: Mapping[str, Statistic], where: list[Space]) -> None:
@@ -132,11 +134,11 @@ class _Source:
                 examples += self._examples(self.untrained, chunk, {R2_UNTRAINED: own})
             yield chunk, examples
 
-    def _targets(self, episodes: Episodes) -> dict[str, Vectors]:
+    def _targets(self, episodes: Episodes) -> dict[str, Features]:
         return {name: self.study.at_queries(per_query(name, f, episodes)) for name, f in self.statistics.items()}
 
     def _examples(
-        self, model: Subject, chunk: Chunk, targets: Mapping[Metric, Mapping[str, Vectors]]
+        self, model: Subject, chunk: Chunk, targets: Mapping[Metric, Mapping[str, Features]]
     ) -> list[Examples]:
         sites = {space.site for space in self.spaces}
         activations = model.capture(chunk.episodes, sites, queries=self.study.queries, trim=True).activations
@@ -144,7 +146,7 @@ class _Source:
         return [
             Examples(
                 space.vectors(at_queries[space.site]),
-                {Regression(name, space, metric): y for metric in targets for name, y in targets[metric].items()},
+                {ProbeKey(name, space, metric): y for metric in targets for name, y in targets[metric].items()},
             )
             for space in self.spaces
         ]
@@ -157,19 +159,19 @@ def _rolled(block: Episodes, rng: np.random.Generator) -> Episodes:
 
 def _score(
     chunk: Chunk,
-    held_out: Iterable[tuple[Regression, Vectors, Vectors, Vectors]],
+    held_out: Iterable[tuple[ProbeKey, Features, Features, Features]],
     cells: list[tuple[str, Space]],
     tally: Tally,
     simplex: Simplex,
 ) -> None:
     missed, spread, unusable = {}, {}, {}
-    for regression, y, guess, baseline in held_out:
-        missed[regression], spread[regression] = (y - guess).square().sum(-1), (y - baseline).square().sum(-1)
-        if regression.metric is R2:
-            unusable[regression] = y.isnan().any(-1)
-            simplex.add(chunk, regression.statistic, regression.space, guess, y)
+    for probe_key, y, guess, baseline in held_out:
+        missed[probe_key], spread[probe_key] = (y - guess).square().sum(-1), (y - baseline).square().sum(-1)
+        if probe_key.metric is R2:
+            unusable[probe_key] = y.isnan().any(-1)
+            simplex.add(chunk, probe_key.statistic, probe_key.space, guess, y)
     for metric in (R2, R2_UNTRAINED, R2_SHUFFLED):
-        keys = [Regression(name, space, metric) for name, space in cells]
+        keys = [ProbeKey(name, space, metric) for name, space in cells]
         if keys[0] in missed:
             tally.ratio(chunk, metric, torch.stack([missed[k] for k in keys]), torch.stack([spread[k] for k in keys]))
         if metric is R2:

@@ -8,7 +8,7 @@ import torch
 
 from mechstat.analysis.engine.sample import Chunk
 from mechstat.analysis.engine.scatter import thinned
-from mechstat.analysis.engine.spaces import Space, Vectors
+from mechstat.analysis.engine.spaces import Features, Space
 from mechstat.analysis.engine.study import Study
 from mechstat.results.chart import Chart
 
@@ -21,7 +21,7 @@ class Simplex:
         self._study, self._statistic = study, statistic
         self._points: dict[Space, list[np.ndarray]] = defaultdict(list)
 
-    def add(self, chunk: Chunk, statistic: str, space: Space, guess: Vectors, truth: Vectors) -> None:
+    def add(self, chunk: Chunk, statistic: str, space: Space, guess: Features, truth: Features) -> None:
         if statistic == self._statistic and _is_three_way_distribution(truth):
             points = torch.cat([guess, truth], -1).flatten(0, 1)
             self._points[space].append(thinned(self._study, chunk, points, _POINTS))
@@ -52,5 +52,5 @@ class Simplex:
         return float(table["value"].mean())
 
 
-def _is_three_way_distribution(y: Vectors) -> bool:
+def _is_three_way_distribution(y: Features) -> bool:
     return y.shape[-1] == 3 and bool((y >= 0).all() and ((y.sum(-1) - 1).abs() < 1e-5).all())

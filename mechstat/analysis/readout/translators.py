@@ -13,10 +13,8 @@ from mechstat.core.episodes import Episodes
 from mechstat.core.outputs import Prediction
 from mechstat.stats.fitting import Lbfgs, minimise, whitening
 from mechstat.subject.layout import ALL_ROWS, Rows, as_rows
-from mechstat.subject.sites import Site
+from mechstat.subject.sites import Site, Stream
 from mechstat.subject.subject import Subject
-
-Stream = Float[Tensor, "episode position d_model"]
 
 _ROWS, _MIN_EPISODES, _ITERATIONS = 4096, 256, 60
 # Keeps a map near the identity in directions that the data don't settle.
@@ -35,11 +33,13 @@ class Translator:
     def __call__(self, resid: Stream) -> Stream:
         return resid + resid @ self.weight + self.bias
 
-    @torch.no_grad()
     def predict(self, episodes: Episodes) -> Prediction:
         """`[episode, query, out]`, like the model's own prediction."""
-        readings = [read(self.model, part, ALL_ROWS, {self.site: self})[1][0] for part in self.model.split(episodes)]
-        return torch.cat(readings).to(episodes.targets.device)
+        return self.model.in_chunks(self._read, episodes)
+
+    def _read(self, episodes: Episodes) -> Prediction:
+        _, (reading,) = read(self.model, episodes, ALL_ROWS, {self.site: self})
+        return reading
 
 
 def read(
