@@ -10,8 +10,9 @@ from common import keep
 from paper1_runs import OVERRIDES, score
 
 import mechstat
+from mechstat.training.denormals import flushing_denormals
 from mechstat.training.plan import read_plan
-from mechstat.training.trainer import Trainer, flushing_denormals
+from mechstat.training.trainer import Trainer
 
 PAIRING_HEADS = slice(2)
 POSITION_NORM, PAIR_SCORE = 2.0, 8.0

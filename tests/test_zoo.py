@@ -13,7 +13,8 @@ LAST_32 = slice(-32, None)
 
 @pytest.mark.parametrize(("name", "seed"), TRAINED)
 def test_a_model_was_trained_by_its_recipe(name, seed):
-    assert mechstat.load(name, seed=seed).meta["recipe"] == read_plan(name, {"training.seed": seed}).describe()
+    stored = read_plan(mechstat.load(name, seed=seed).meta["recipe"])
+    assert stored.describe() == read_plan(name, {"training.seed": seed}).describe()
 
 
 def test_only_the_full_size_recipes_lack_weights():

@@ -17,6 +17,7 @@ from mechstat.results.chart import MEAN_OVER_SEEDS
 from mechstat.results.result import MEASURE_COLUMNS, Result
 from mechstat.stats.intervals import t_quantile
 from mechstat.subject.subject import Subject
+from mechstat.training.recipe import Recipe
 
 Run = Subject | StrPath
 
@@ -88,8 +89,10 @@ def _opened(run: Run) -> Subject:
 
 
 def _unseeded(model: Subject) -> dict[str, Any]:
-    recipe = model.meta.get("recipe", {})
-    return recipe | {"training": recipe.get("training", {}) | {"seed": None}}
+    if "recipe" not in model.meta:
+        return {}
+    # Parsing fills in any key that was added since the run was made.
+    return Recipe.parse(model.meta["recipe"], "The stored recipe").model_dump(exclude={"training": {"seed"}})
 
 
 def _over_training(model: Subject) -> Iterator[tuple[dict[str, int], Subject]]:

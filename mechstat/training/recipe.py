@@ -32,6 +32,8 @@ class Training(Settings):
     #: The peak learning rate.
     lr: PositiveFloat = 1e-3
     betas: tuple[Beta, Beta] = (0.9, 0.95)
+    #: Muon's. A short run does better with less.
+    momentum: Beta = 0.95
     weight_decay: NonNegativeFloat = 0.0
     #: The largest gradient norm. 0 turns clipping off.
     clip: NonNegativeFloat = 1.0

@@ -15,9 +15,10 @@ from mechstat.core.errors import MechstatError
 from mechstat.core.files import StrPath
 from mechstat.core.progress import progress_bar
 from mechstat.core.task import Task
+from mechstat.training.denormals import flushing_denormals
 from mechstat.training.plan import Plan, RecipeSource, read_plan
 from mechstat.training.run_folder import RunFolder
-from mechstat.training.trainer import Diverged, Row, Trainer, flushing_denormals
+from mechstat.training.trainer import Diverged, Row, Trainer
 from mechstat.transformer.model import Model
 
 

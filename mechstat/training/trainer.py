@@ -1,8 +1,7 @@
 """One run's model and optimisers: a step, an evaluation, and the state to resume from."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -119,14 +118,3 @@ class Trainer:
         self.model.load_state_dict(parts["weights"])
         self.optimisers.load_state(parts["optimiser"])
         self.best, self.step, self.history = parts["best"], progress["step"], progress["history"]
-
-
-@contextmanager
-def flushing_denormals() -> Iterator[None]:
-    """Sharp attention underflows to denormal numbers, on which a CPU is many times slower."""
-    was_flushing = (torch.tensor(1e-30) * 1e-10).item() == 0
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(was_flushing)

@@ -17,7 +17,7 @@ from mechstat.subject.sites import EMBEDDING, Site, Stream
 from mechstat.subject.weights import Norm, Vector, Weights
 from mechstat.transformer.embeddings import Inputs, Table
 from mechstat.transformer.layers import LayerNorm
-from mechstat.transformer.network import Network, replaced_modules
+from mechstat.transformer.network import Network, misfits, replaced_modules
 from mechstat.transformer.passes import Pass, fused_read_out
 from mechstat.transformer.reruns import IncrementalReruns
 from mechstat.transformer.watched import has_own_forward, is_watched
@@ -75,7 +75,7 @@ class NetworkBackend(Backend):
         return [name or "the model itself" for name in replaced_modules(self.network)]
 
     def _is_watched(self) -> bool:
-        return self.has_hooks() or bool(replaced_modules(self.network))
+        return is_watched(self.network) or bool(misfits(self.network))
 
 
 class NetworkWeights(Weights):

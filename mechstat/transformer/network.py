@@ -77,14 +77,15 @@ def embedded(network: Network, inputs: Inputs) -> Stream:
 
 
 def replaced_modules(network: Network) -> list[str]:
-    """The outermost parts that are not ours, or that are ours but belong to another architecture."""
+    """The outermost parts that are not ours, or are misfits."""
     names = [name for name, module in network.named_modules() if is_replaced(module)]
     if not names:
-        names = _misfits(network)
+        names = misfits(network)
     return [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
 
 
-def _misfits(network: Network) -> list[str]:
+def misfits(network: Network) -> list[str]:
+    """Of a network whose parts are all ours, those that belong to another architecture."""
     architecture = network.architecture
     if len(network.blocks) != architecture.n_layers:
         return ["blocks"]

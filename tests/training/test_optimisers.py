@@ -1,9 +1,12 @@
+import sys
+
 import pytest
 import torch
 from training.tiny_runs import tiny, train, trainer_for
 
 from mechstat import MechstatError
-from mechstat.training.optim.muon import orthogonalise
+from mechstat.training.denormals import flushing_denormals
+from mechstat.training.optim.muon import _iterate, orthogonalise
 from mechstat.training.optim.schedule import schedule
 from mechstat.training.recipe import Training
 
@@ -85,6 +88,33 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(sha
     assert values.min() > 0.65 and values.max() < 1.25
 
 
+@pytest.mark.parametrize("rank", [3, 32])
+def test_iterating_on_the_gram_matrix_in_float32_equals_the_plain_iteration_in_float64(rank):
+    generator = torch.Generator().manual_seed(0)
+    spectrum = torch.logspace(0, -5, rank)
+    x = (torch.randn(32, rank, generator=generator) * spectrum) @ torch.randn(rank, 128, generator=generator)
+    expected = _iterate((x / x.norm()).double()[None])
+    assert (orthogonalise([x]) - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' threads keep their own setting")
+def test_denormals_are_flushed_on_every_thread_and_only_while_training():
+    def denormals():
+        return int((torch.full((2**20,), 1e-30) * 1e-10).view(torch.int32).count_nonzero())
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        before = denormals()
+        with flushing_denormals():
+            during = denormals()
+        assert (before, during, denormals()) == (2**20, 0, 2**20)
+    finally:
+        torch.set_num_threads(threads)
+        with flushing_denormals():  # lets the second thread go, which a later fork must not find
+            pass
+
+
 def test_a_zero_gradient_gives_a_zero_update():
     assert not orthogonalise([torch.zeros(3, 4)]).any()
 
@@ -99,7 +129,7 @@ def plain_matrices(block, part):
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 def test_muon_on_per_head_weights_is_torchs_on_the_fused_matrices():
-    settings = {"lr": 0.02, "weight_decay": 0.5}
+    settings = {"lr": 0.02, "weight_decay": 0.5, "momentum": 0.8}
     trainer = trainer_for(tiny(training={"optimizer": "muon", "clip": 0, "warmup": 0, "cooldown": 0, **settings}))
 
     def matrices(part):

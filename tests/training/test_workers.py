@@ -48,6 +48,17 @@ def test_in_the_pool_neither_an_exception_nor_a_crash_costs_another_run(tmp_path
     assert same_weights(mechstat.load(runs["folder"][2]), train(recipe, "alone"))
 
 
+@posix
+@pytest.mark.slow
+def test_one_process_takes_run_after_run_until_one_crashes(tmp_path, monkeypatch):
+    recipe, start, started = coin_recipe(tmp_path / "project"), pool._Worker._start, []
+    monkeypatch.setattr(pool._Worker, "_start", lambda worker: started.append(worker) or start(worker))
+    runs = sweep(recipe, tmp_path / "sweep", grid={"task.trouble": ["none", "no", "crash", "nil"]}, workers=1)
+    assert runs["status"].tolist() == ["trained", "trained", "failed", "trained"]
+    assert len(started) == 2
+    assert same_weights(mechstat.load(runs["folder"][1]), train(recipe, tmp_path / "alone"))
+
+
 @pytest.mark.parametrize(
     ("cores", "runs", "workers", "threads", "expected"),
     [(4, 6, None, None, (4, 1)), (8, 2, None, None, (2, 4)), (4, 6, None, 2, (2, 2)), (2, 6, 3, None, (3, 1))],
@@ -55,14 +66,18 @@ def test_in_the_pool_neither_an_exception_nor_a_crash_costs_another_run(tmp_path
 def test_the_pool_shares_out_the_cores(tmp_path, monkeypatch, cores, runs, workers, threads, expected):
     slots, given = set(), set()
 
-    def start(job, folder, scratch):
-        slots.add(scratch)
-        given.add(job.threads)
-        scratch.touch()
-        return pool._Running(folder, SimpleNamespace(poll=lambda: 0, returncode=0), scratch)
+    class Instant(pool._Worker):
+        def begin(self, folder, plan):
+            slots.add(self)
+            given.add(self._threads)
+            self.folder = folder
+
+        def outcome(self):
+            folder, self.folder = self.folder, None
+            return folder and (folder, "")
 
     monkeypatch.setattr(pool, "cores", lambda: cores)
-    monkeypatch.setattr(pool, "_start", start)
+    monkeypatch.setattr(pool, "_Worker", Instant)
     plans = {tmp_path / str(run): None for run in range(runs)}
     assert dict(pool.run_in_pool(plans, workers, threads, "cpu")) == dict.fromkeys(plans, "")
     assert (len(slots), *given) == expected
@@ -71,14 +86,16 @@ def test_the_pool_shares_out_the_cores(tmp_path, monkeypatch, cores, runs, worke
 def test_ctrl_c_stops_the_pools_processes(tmp_path, monkeypatch):
     processes = []
 
-    def start(job, folder, scratch):
-        processes.append(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]))
-        return pool._Running(folder, processes[-1], scratch)
+    def start(worker):
+        processes.append(
+            subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], bufsize=0, stdin=subprocess.PIPE)
+        )
+        return processes[-1]
 
     def interrupt(seconds):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(pool, "_start", start)
+    monkeypatch.setattr(pool._Worker, "_start", start)
     monkeypatch.setattr(pool, "time", SimpleNamespace(sleep=interrupt))
     with pytest.raises(KeyboardInterrupt):
         sweep(tiny(), tmp_path, seeds=[0, 1, 2], workers=2)

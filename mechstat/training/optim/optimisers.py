@@ -33,7 +33,7 @@ class Optimisers:
         if remaining:
             self.members.append(torch.optim.AdamW(remaining.values(), betas=training.betas, fused=True, **shared))
         if matrices:
-            self.members.append(Muon(matrices, **shared))
+            self.members.append(Muon(matrices, momentum=training.momentum, **shared))
 
     def step(self, step: int) -> None:
         """Apply the gradients, then clear them."""

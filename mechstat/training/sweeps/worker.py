@@ -1,5 +1,6 @@
-"""One run of a sweep, as another process carries it out."""
+"""The runs of a sweep, as another process carries them out."""
 
+import pickle
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -47,8 +48,16 @@ def describe_failure(error: BaseException) -> str:
     return " ".join((str(error) if own else f"{type(error).__name__}: {error}").split())
 
 
+def serve(job: Path) -> None:
+    """Each line of input says that the pool has written a job. Deleting it says that it is done."""
+    while sys.stdin.buffer.readline():
+        try:
+            carry_out(*pickle.loads(job.read_bytes()))
+        except Exception as failure:
+            sys.exit(describe_failure(failure))
+        sys.stdout.flush()
+        job.unlink()
+
+
 if __name__ == "__main__":
-    try:
-        carry_out(sys.stdin.buffer.read(), Path(sys.argv[1]))
-    except Exception as failure:
-        sys.exit(describe_failure(failure))
+    serve(Path(sys.argv[1]))

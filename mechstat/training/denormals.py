@@ -1,0 +1,27 @@
+"""Sharp attention underflows to denormal numbers, on which a CPU is many times slower. Training flushes them."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_OMP_PAUSE_SOFT = 1
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    was_flushing = (torch.tensor(1e-30) * 1e-10).item() == 0
+    _flush_on_every_thread(True)
+    try:
+        yield
+    finally:
+        _flush_on_every_thread(was_flushing)
+
+
+def _flush_on_every_thread(flush: bool) -> None:
+    """Torch sets the calling thread alone. OpenMP is told to let its workers go, and the next inherit the setting."""
+    torch.set_flush_denormal(flush)
+    if os.name == "posix" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(_OMP_PAUSE_SOFT)
