@@ -1,7 +1,10 @@
 """The second paper's Figures 1 to 6, at small size.
 
-Figures 1, 2 and 4 need snapshots, which are not bundled, so this trains those models again into runs/.
+Figures 1, 2 and 4 need snapshots, which are not bundled, so this trains those models again into runs/. To make only some
+tables, name their functions as arguments.
 """
+
+import sys
 
 import pandas as pd
 from common import RUNS, draw, keep, rows
@@ -19,7 +22,14 @@ MARKOV = {
     "markov-3": "markov-1-3",
     "markov-1-2-3": "markov-1-2-3",
 }
-REGRESSION = {"regression-5-10": (5, 10), "regression-10": (5, 10), "regression-10-20": (10, 20)}
+#: Each regression model, and the two dimensions on which it is tested.
+REGRESSION = {
+    "regression-5-10": (5, 10),
+    "regression-10": (5, 10),
+    "regression-10-20": (10, 20),
+    "regression-10-20-long": (10, 20),
+    "regression-20-long": (10, 20),
+}
 
 
 def markov_task(name: str) -> tuple[mechstat.Task, list[str]]:
@@ -76,7 +86,7 @@ def regression() -> None:
             [f"least_squares_{low}", f"least_squares_{high}", "bayes"],
         )
         curves = mechstat.compare(model, task, estimators, n=2048, by=["active_dim", "query"])
-        draw(f"paper2_figure{6 if name == 'regression-10' else 3}_{name}", curves)
+        draw(f"paper2_figure{6 if len(model.task.active_dims) == 1 else 3}_{name}", curves)
         pooled = mechstat.compare(model, task, estimators, n=8192, queries=slice(low + 1, high), by="active_dim")
         distances.append(rows(pooled, "distance", model=name))
         priors.append(rows(mechstat.occam(model, task, n=4096), "prior", model=name))
@@ -85,7 +95,6 @@ def regression() -> None:
 
 
 if __name__ == "__main__":
-    final_markov_models()
-    over_training()
-    by_context_length()
-    regression()
+    parts = {part.__name__: part for part in (final_markov_models, over_training, by_context_length, regression)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
