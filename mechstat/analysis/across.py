@@ -1,30 +1,23 @@
 """One analysis over several seeds and training snapshots, on the same episodes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
-from mechstat.checkpoints import zoo
-from mechstat.checkpoints.folder import snapshots as snapshot_paths
-from mechstat.checkpoints.loading import load
-from mechstat.core.errors import require
-from mechstat.core.files import StrPath
+from mechstat.analysis.runs import Runs, differences, labelled, over_training
 from mechstat.core.task import Task
 from mechstat.results.chart import MEAN_OVER_SEEDS
 from mechstat.results.result import MEASURE_COLUMNS, Result
 from mechstat.stats.intervals import t_quantile
-from mechstat.subject.subject import Subject
-from mechstat.training.recipe import Recipe
-
-Run = Subject | StrPath
+from mechstat.stats.metrics import within
 
 
 def across(
     analysis: Callable[..., Result],
-    runs: Run | Sequence[Run] | Mapping[Any, Run],
+    runs: Runs,
     task: Task,
     *args: Any,
     snapshots: bool = False,
@@ -42,8 +35,9 @@ def across(
         snapshots: Analyse every snapshot of each run's folder, adding the columns `step` and `episodes_seen`.
     """
     results, tables, last_notes, fitted = [], [], {}, {}
-    for label, model in _labelled(runs).items():
-        for place, snapshot in _over_training(model) if snapshots else [({}, model)]:
+    models = labelled(runs)
+    for label, model in models.items():
+        for place, snapshot in over_training(model) if snapshots else [({}, model)]:
             results.append(analysis(snapshot, task, *args, **kwargs))
             table, last_notes[label] = results[-1].table, results[-1].meta["notes"]
             if results[-1].fitted is not None:
@@ -52,13 +46,16 @@ def across(
     table = pd.concat(tables, ignore_index=True)
     seeds = list(table["seed"].unique())
     if len(seeds) > 1:
-        table = pd.concat([table, _mean_over_seeds(table)], ignore_index=True)
+        bounds = {name: ends for result in results for name, ends in result.meta.get("bounds", {}).items()}
+        table = pd.concat([table, _mean_over_seeds(table, bounds)], ignore_index=True)
 
     first = results[0]
     shared = {key: value for key, value in first.meta.items() if all(r.meta.get(key) == value for r in results)}
     names = ", ".join(dict.fromkeys(str(result.meta["model"]) for result in results if not snapshots)) or "snapshots"
     notes = [note for note in first.meta["notes"] if all(note in result.meta["notes"] for result in results)]
     notes += [f"Seed {label}: {note}" for label, own in last_notes.items() for note in own if note not in notes]
+    if unlike := differences(list(models.values())):
+        notes.append(f"These runs differ in {', '.join(unlike)}, so their mean is not one over seeds.")
     if len(seeds) > 1 and "head" in table:
         notes.append("Heads have no identity across seeds, so read each seed's rows and not their mean.")
     meta = shared | {"model": shared.get("model", names), "seeds": seeds, "notes": notes}
@@ -66,44 +63,7 @@ def across(
     return Result(table, meta, views, fitted=fitted or None)
 
 
-def _labelled(runs: Run | Sequence[Run] | Mapping[Any, Run]) -> dict[str, Subject]:
-    if isinstance(runs, str) and runs in zoo.names():
-        runs = [load(runs, seed=seed) for seed in zoo.seeds(runs) or [0]]
-    if isinstance(runs, Mapping):
-        models = {str(label): _opened(run) for label, run in runs.items()}
-        require(MEAN_OVER_SEEDS not in models, f"The label {MEAN_OVER_SEEDS!r} is kept for the mean over seeds.")
-    else:
-        opened = [_opened(run) for run in ([runs] if isinstance(runs, Subject | str | Path) else runs)]  # type: ignore[union-attr]
-        models = {str(model.meta.get("seed", index)): model for index, model in enumerate(opened)}
-        require(len(models) == len(opened), "Two runs have the same seed. To label them yourself, pass a dict.")
-        require(
-            all(_unseeded(model) == _unseeded(opened[0]) for model in opened),
-            "These runs differ in more than their seed. To average them all the same, pass a dict.",
-        )
-    require(models, "There are no runs to analyse.")
-    return models
-
-
-def _opened(run: Run) -> Subject:
-    return run if isinstance(run, Subject) else load(run)
-
-
-def _unseeded(model: Subject) -> dict[str, Any]:
-    if "recipe" not in model.meta:
-        return {}
-    # Parsing fills in any key that was added since the run was made.
-    return Recipe.parse(model.meta["recipe"], "The stored recipe").model_dump(exclude={"training": {"seed"}})
-
-
-def _over_training(model: Subject) -> Iterator[tuple[dict[str, int], Subject]]:
-    paths = snapshot_paths(Path(model.meta["source"])) if "source" in model.meta else []
-    require(paths, f"{model.meta.get('name', 'This model')} has no snapshots. Pass the folder that training wrote.")
-    for path in paths:
-        snapshot = load(path).to(model.device)
-        yield {"step": snapshot.meta["step"], "episodes_seen": snapshot.meta["episodes"]}, snapshot
-
-
-def _mean_over_seeds(table: pd.DataFrame) -> pd.DataFrame:
+def _mean_over_seeds(table: pd.DataFrame, bounds: Mapping[str, Sequence[str]]) -> pd.DataFrame:
     keys = [name for name in table if name not in ("seed", "value", "low", "high")]
     rows = table.groupby(keys, sort=False, dropna=False)["value"]
     # A seed's NaN makes the mean NaN: dropping it quietly would change what the mean is of.
@@ -112,4 +72,8 @@ def _mean_over_seeds(table: pd.DataFrame) -> pd.DataFrame:
     summary = pd.DataFrame({"value": value, "spread": spread, "n": rows.size()}).reset_index()
     half_width = summary["n"].map(t_quantile) * summary["spread"] / np.sqrt(summary["n"])
     means = summary.assign(seed=MEAN_OVER_SEEDS, low=summary["value"] - half_width, high=summary["value"] + half_width)
+    for metric, (low, high) in bounds.items():
+        chosen, estimates = means["metric"] == metric, ["value", "low", "high"]
+        cut_off = within(torch.tensor(means.loc[chosen, estimates].to_numpy(float)), (float(low), float(high)))
+        means.loc[chosen, estimates] = cut_off.numpy()
     return means[list(table.columns)]

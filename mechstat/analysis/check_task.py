@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.analysis.engine.study import Request, Study
-from mechstat.analysis.engine.task_functions import per_query
+from mechstat.analysis.engine.task_functions import checked_mixture, per_query
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.outputs import Prediction
@@ -40,6 +40,8 @@ def check_task(task: Task, *, n: int | None = None, seed: int = 0) -> list[str]:
     }
     if has(task, "bayes"):
         checks |= {"Bayes is calibrated": _calibration, "nothing beats Bayes but the oracle": _beaten}
+    if has(task, "bayes") and has(task, "mixture"):
+        checks["the mixture adds up to Bayes"] = _mixture
     problems: list[str] = []
     for check in checks.values():
         try:
@@ -146,8 +148,11 @@ def _calibration(study: Study, episodes: Episodes) -> Iterator[str]:
     with torch.enable_grad():
         loss = study.output.loss(bayes.requires_grad_(), episodes.targets)
         (slope,) = torch.autograd.grad(loss.sum(), bayes)
+    if bayes.isnan().any():
+        yield "bayes gives NaN. A Bayes predictor has an answer for every query."
+        return
     if not loss.isfinite().all():
-        yield "bayes is miscalibrated: it gives NaN, or rules out a target that then occurs."
+        yield "bayes is miscalibrated: it rules out a target that then occurs."
         return
     # Bounded, so that a heavy-tailed logit doesn't swamp the test.
     size = study.output.centre(bayes.detach().clamp(-1e3, 1e3))
@@ -170,3 +175,15 @@ def _beaten(study: Study, episodes: Episodes) -> Iterator[str]:
         if name != "oracle" and _z_scores(excess) < -_SIGMAS:
             gain = -float((loss - losses["bayes"]).nanmean())
             yield f"bayes is beaten by {name}, by {gain:.3g} ({study.output.unit}), so it is not Bayes."
+
+
+def _mixture(study: Study, episodes: Episodes) -> Iterator[str]:
+    few, output = episodes[: 8 * _FEW], study.output
+    mixture = checked_mixture(study.task, few)
+    if (mixture.prior < 0).any() or abs(float(mixture.prior.sum()) - 1) > 1e-6:
+        yield f"The mixture's prior, {mixture.prior.tolist()}, must be probabilities that sum to 1."
+        return
+    mixed = output.mix(mixture.predictions, (mixture.prior.log() + mixture.log_evidence).log_softmax(-1))
+    bayes = predictors(study.task)["bayes"](few)
+    if not torch.allclose(output.expectation(mixed), output.expectation(bayes), rtol=1e-3, atol=1e-4):
+        yield "The mixture's predictions, weighted by its prior and evidence, don't give bayes. One of them is wrong."

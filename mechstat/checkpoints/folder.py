@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from mechstat.checkpoints.stored_tasks import describe_task, stored_task
@@ -28,14 +29,17 @@ def save(model: Model, folder: StrPath) -> Path:
     """Write a model to a new folder, which appears whole or not at all."""
     require(isinstance(model, Model), f"Only a mechstat.Model can be saved, not a {type(model).__name__}.")
     folder = Path(folder).expanduser().absolute()
-    partial = partial_path(folder)
+    target = folder.resolve()  # a link keeps pointing where it did
+    partial = partial_path(target)
     try:
         with writing(folder):
             vacant = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
             require(vacant, f"{folder} already exists. Choose another folder, or delete it first.")
             partial.mkdir(parents=True)
             write_checkpoint(model, partial)
-            partial.replace(folder)
+            if target.exists():
+                target.rmdir()  # Windows can't rename onto a folder, even an empty one
+            partial.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return folder
@@ -93,6 +97,9 @@ def read_checkpoint(folder: Path) -> Model:
 
 
 def set_weights(model: Model, weights: Mapping[str, Tensor], source: Path) -> None:
+    """Weights in float64 stay so. Those in less than float32 are widened."""
+    if any(weight.dtype == torch.float64 for weight in weights.values()):
+        model.double()
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

@@ -52,3 +52,11 @@ def _keys_under(annotation: Any, path: Sequence[str]) -> list[str]:
         is_table = get_origin(annotation) is dict
         annotation = get_args(annotation)[1] if is_table else annotation.model_fields[part].annotation
     return list(annotation.model_fields)
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as one, with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat

@@ -1,6 +1,7 @@
 """A metric: a name in a table, with the rule for its interval and the range that it can't leave."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mechstat.stats import intervals, ranks
@@ -8,6 +9,8 @@ from mechstat.stats.intervals import Estimates, Rule, Terms
 
 NON_NEGATIVE = (0, math.inf)
 AT_MOST_ONE = (-math.inf, 1)
+SHARE = (0, 1)
+CORRELATION = (-1, 1)
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,13 @@ class Metric:
     bounds: tuple[float, float] = (-math.inf, math.inf)
 
     def estimate(self, terms: Terms) -> Estimates:
-        return self.rule(terms).clamp(*self.bounds)
+        return within(self.rule(terms), self.bounds)
+
+
+def within(estimates: Estimates, bounds: tuple[float, float]) -> Estimates:
+    """Cut intervals off at the bounds. A value that is itself outside them, beyond rounding, is never hidden."""
+    value = estimates[:, :1]
+    return estimates.clamp(*bounds).where((value - value.clamp(*bounds)).abs() < 1e-6, estimates)
 
 
 def root_mean_square(name: str) -> Metric:
@@ -30,15 +39,30 @@ def share_explained(name: str) -> Metric:
     return Metric(name, intervals.one_minus_ratio, AT_MOST_ONE)
 
 
-DISTANCE = Metric("distance")
-PEARSON = Metric("pearson", intervals.pearson, (-1, 1))
-SPEARMAN = Metric("spearman", ranks.spearman, (-1, 1))
-LEFT_OUT = Metric("left_out", intervals.total)
-LEFT_OUT_OF_CORRELATION = Metric("left_out_of_correlation", intervals.total)
+DISTANCE = Metric("distance", bounds=NON_NEGATIVE)
+PEARSON = Metric("pearson", intervals.pearson, CORRELATION)
+SPEARMAN = Metric("spearman", ranks.spearman, CORRELATION)
+LEFT_OUT = Metric("left_out", intervals.total, NON_NEGATIVE)
+LEFT_OUT_OF_CORRELATION = Metric("left_out_of_correlation", intervals.total, NON_NEGATIVE)
 
-_SCORES = {metric.name: metric for metric in [Metric("accuracy", intervals.proportion, (0, 1))]}
+_SCORES = [
+    Metric("loss", bounds=NON_NEGATIVE),
+    Metric("cost", bounds=NON_NEGATIVE),
+    Metric("accuracy", intervals.proportion, SHARE),
+]
 
 
 def score(name: str) -> Metric:
     """The metric of one of an output kind's scores. Any that isn't listed here is a plain mean."""
-    return _SCORES.get(name, Metric(name))
+    return next((metric for metric in _SCORES if metric.name == name), Metric(name))
+
+
+def difference(of: Metric, name: str) -> Metric:
+    """The mean of paired differences between two values of a metric."""
+    span = of.bounds[1] - of.bounds[0]
+    return Metric(name, bounds=(-span, span))
+
+
+def stored_bounds(metrics: Iterable[Metric]) -> dict[str, list[str]]:
+    """For a result's `meta`, as text because JSON has no infinity."""
+    return {metric.name: [str(bound) for bound in metric.bounds] for metric in metrics}

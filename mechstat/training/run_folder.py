@@ -1,6 +1,7 @@
 """A run's folder: which run it belongs to, who is writing to it, and how far it got."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from mechstat.core.files import (
     write_atomically,
     writing,
 )
+from mechstat.core.settings import flattened
 from mechstat.training.recipe import FORMAT, Recipe
 
 RECIPE, RESUME, LOCK = "recipe.json", "resume.safetensors", ".lock"
@@ -30,6 +32,7 @@ _LEFTOVER = f".*{PARTIAL_SUFFIX}"
 class RunFolder:
     def __init__(self, path: Path, recipe: Mapping[str, Any]) -> None:
         self.path, self.recipe = path, recipe
+        self._claimed: os.stat_result | None = None
 
     @property
     def finished(self) -> bool:
@@ -55,8 +58,8 @@ class RunFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise MechstatError(f"{self.path / RECIPE} is damaged, or is not mechstat's: {error!r}.") from error
         # Parsing fills in any key that was added since the run began.
-        theirs = _flatten(Recipe.parse(stored, str(self.path / RECIPE)).model_dump(mode="json"))
-        ours = _flatten(self.recipe)
+        theirs = flattened(Recipe.parse(stored, str(self.path / RECIPE)).model_dump(mode="json"))
+        ours = flattened(self.recipe)
         differences = [
             f"{key} is {theirs.get(key)!r} there and {ours.get(key)!r} here"
             for key in sorted(theirs.keys() | ours.keys())
@@ -83,9 +86,18 @@ class RunFolder:
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
             if not (self.path / RECIPE).exists():
                 write_atomically(self.path / RECIPE, (json.dumps(self.recipe, indent=1) + "\n").encode())
+            self._claimed = self.path.stat()
             yield
         finally:
             lock.release()
+
+    def check_unmoved(self) -> None:
+        """Writing on after the folder has been renamed would split the run between two."""
+        assert self._claimed is not None
+        require(
+            self.path.exists() and os.path.samestat(self.path.stat(), self._claimed),
+            f"{self.path} was moved or deleted during training. If it was moved, train into its new place to resume.",
+        )
 
     def save_state(self, tensors: Mapping[str, Tensor], progress: Mapping[str, Any]) -> None:
         on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
@@ -95,21 +107,16 @@ class RunFolder:
     def load_state(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
         if not (self.path / RESUME).exists():
             return None
+        contents = read_bytes(self.path / RESUME)
         try:
-            with safetensors.safe_open(self.path / RESUME, "pt") as file:
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-                progress = json.loads(file.metadata()["progress"])
-                check_format(str(self.path / RESUME), progress["format"], FORMAT)
-        except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+            # Not safe_open, which turns Ctrl-C into a ValueError. The header follows its length, in 8 bytes.
+            tensors = safetensors.torch.load(contents)
+            header = json.loads(contents[8 : 8 + int.from_bytes(contents[:8], "little")])
+            progress = json.loads(header["__metadata__"]["progress"])
+            check_format(str(self.path / RESUME), progress["format"], FORMAT)
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
             raise MechstatError(f"{self.path / RESUME} is damaged. Delete it to restart the run.") from error
         return tensors, progress
 
     def drop_state(self) -> None:
         (self.path / RESUME).unlink(missing_ok=True)
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
-    return flat

@@ -115,6 +115,7 @@ def status(row: Row) -> str:
 
 
 def _snapshot(trainer: Trainer, folder: RunFolder) -> None:
+    folder.check_unmoved()
     path = snapshot_path(folder.path, trainer.step)
     # One left by an earlier attempt belongs to another trajectory, if the device or the thread count differed.
     shutil.rmtree(path, ignore_errors=True)

@@ -14,7 +14,7 @@ from mechstat.transformer import kernels
 from mechstat.transformer.config import Architecture
 from mechstat.transformer.layers import weight
 from mechstat.transformer.taps import Projections, Taps, carried
-from mechstat.transformer.watched import stock
+from mechstat.transformer.watched import is_watched, stock
 
 # Adam moves every weight at about one pace, and scores must move much further than other weights do.
 RELATIVE_BIAS_GAIN = 10.0
@@ -69,7 +69,7 @@ class Attention(nn.Module):
             return kernels.attend(taps.pick(q / self.attn_scale), k, v, bias, last_visible)
         scores = einsum(taps.pick(q), k, "e dest head d, e source head d -> e head dest source") / self.attn_scale
         scores = self.hook_attn_scores(scores if bias is None else scores + bias)
-        pattern = taps("pattern", self.hook_pattern, scores.softmax(-1))
+        pattern = taps("pattern", self.hook_pattern, self._pattern(scores))
         return einsum(pattern, v, "e head dest source, e source head d -> e dest head d")
 
     def joint_weights(self) -> tuple[Float[Tensor, "d_model joint"], Float[Tensor, " joint"]]:
@@ -118,6 +118,13 @@ class Attention(nn.Module):
             k = _per_head(k_input, self.W_K) + self.b_K
             v = _per_head(v_input, self.W_V) + self.b_V
         return taps("q", self.hook_q, q), taps("k", self.hook_k, k), taps("v", self.hook_v, v)
+
+    def _pattern(self, scores: Float[Tensor, "episode head dest source"]) -> Float[Tensor, "episode head dest source"]:
+        if not is_watched(self.hook_attn_scores):
+            return scores.softmax(-1)
+        # A hook may hide all of a row's sources. As in HookedTransformer, that row then attends to nothing.
+        blind = scores.isneginf().all(-1, keepdim=True)
+        return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
 
     def _attend_from(
         self, row: Float[Tensor, "episode d_model"], x: Stream, bias: kernels.Bias | None

@@ -82,6 +82,11 @@ class HookedApi(HookedRootModule):
         self, *args: Any, return_cache_object: bool = True, remove_batch_dim: bool = False, **kwargs: Any
     ) -> tuple[Float[Tensor, "episode position out"], Any]:
         """The outputs at every position, and an ActivationCache. Takes HookedTransformer's arguments."""
+        require(
+            not kwargs.get("incl_bwd"),
+            "incl_bwd needs a model that returns its loss, and this one returns logits. Call "
+            "model.add_caching_hooks(incl_bwd=True), and then backward() on a loss of your own.",
+        )
         logits, activations = super().run_with_cache(*args, **kwargs)
         cache = Cache(activations, self)
         if remove_batch_dim:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+import pydantic
 import torch
 from transformer_lens.config import TransformerBridgeConfig
 
@@ -70,6 +71,14 @@ def config_fields(cfg: Any) -> dict[str, Any]:
     }
 
 
+def is_on(fields: Mapping[str, Any], flag: str) -> bool:
+    """A config saved as text holds "False", which Python would take for true."""
+    try:
+        return pydantic.TypeAdapter(bool).validate_python(fields.get(flag) or False)
+    except pydantic.ValidationError:
+        raise MechstatError(f"The config's {flag}={fields[flag]!r} must be true or false.") from None
+
+
 def to_architecture(fields: Mapping[str, Any], form: Form, output: Output) -> Architecture:
     """Read the fields as TransformerLens would, refusing by name any that we can't honour."""
     for name in fields:
@@ -79,7 +88,7 @@ def to_architecture(fields: Mapping[str, Any], form: Form, output: Output) -> Ar
     ours |= {name: fields[name] for name in Architecture.model_fields if name in fields}
     if ours.get("normalization_type", "LN") is None:
         ours["normalization_type"] = "none"
-    if ours.get("attn_only"):
+    if is_on(fields, "attn_only"):
         del ours["act_fn"]
         ours.pop("d_mlp", None)
     if ours.get("n_heads", -1) == -1:

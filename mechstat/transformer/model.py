@@ -11,7 +11,7 @@ from mechstat.subject.subject import Subject
 from mechstat.transformer.backend import NetworkBackend
 from mechstat.transformer.config import Architecture, Initialisation
 from mechstat.transformer.encodings import FormEncoding
-from mechstat.transformer.hooked_config import HOOK_FLAGS, config_fields, to_architecture
+from mechstat.transformer.hooked_config import HOOK_FLAGS, config_fields, is_on, to_architecture
 from mechstat.transformer.initialise import initialise
 from mechstat.transformer.network import Network
 from mechstat.transformer.watched import stock
@@ -47,7 +47,7 @@ class Model(Network, Subject):
         model = cls(to_architecture(fields, task.form, task.output), task.form, task.output, task)
         initialise(model, Initialisation(), fields.get("seed") or 0)
         for flag in HOOK_FLAGS:
-            getattr(model, f"set_{flag}")(bool(fields.get(flag)))
+            getattr(model, f"set_{flag}")(is_on(fields, flag))
         return model.to(fields.get("device") or "cpu")
 
     @property

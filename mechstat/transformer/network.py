@@ -46,14 +46,24 @@ class Network(HookedApi):
         self.eval()
 
     def forward(
-        self, inputs: Episodes | Inputs, return_type: str | None = "logits"
+        self,
+        inputs: Episodes | Inputs,
+        return_type: str | None = "logits",
+        *,
+        stop_at_layer: int | None = None,
+        **others: Any,
     ) -> Float[Tensor, "episode position out"]:
-        """The output at every position, with every hook live. `predict` gives it at the queries."""
+        """The output at every position, with every hook live. `predict` gives it at the queries.
+
+        Args:
+            stop_at_layer: Return the residual stream that would enter this block, in the place of the output.
+        """
         require(return_type in ("logits", None), "This model returns logits. For losses, use mechstat.evaluate.")
+        require(not others, f"This model doesn't take {', '.join(others)}, only return_type and stop_at_layer.")
         resid = embedded(self, self.to_tokens(inputs))
-        for block in self.blocks:
+        for block in list(self.blocks)[:stop_at_layer]:
             resid = block(resid)
-        return self.unembed(self.ln_final(resid))
+        return self.unembed(self.ln_final(resid)) if stop_at_layer is None else resid
 
     def to_tokens(self, inputs: Episodes | Inputs) -> Inputs:
         """An input for TransformerLens's own tools, whose `.shape` is `(episodes, positions)`."""

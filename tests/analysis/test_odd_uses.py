@@ -1,6 +1,7 @@
 """Legitimate but unusual calls, each of which could give a misleading number with no error."""
 
 import math
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -138,3 +139,33 @@ def test_occam_says_when_a_wild_hypothesis_sets_the_pooled_weights():
     regression = TASKS["regression"]
     assert "disagree most" in repr(mechstat.occam(regression.bayes, regression, n=1024))
     assert mechstat.occam(M.bayes, M, n=64).meta["notes"] == []
+
+
+def test_the_ranking_of_estimators_that_beat_each_other_in_a_circle_does_not_depend_on_their_order():
+    task = tasks.Sequential(dim=1, length=2)
+    offsets = {"a": (1, 1), "b": (0.9, math.nan), "c": (0.3, 2)}
+    rivals = {name: lambda e, by=by: task.bayes(e) + torch.tensor(by)[:, None] for name, by in offsets.items()}
+    results = [
+        mechstat.compare(task.bayes, task, {k: rivals[k] for k in order}, n=64) for order in permutations(rivals)
+    ]
+    for result in results:
+        assert result.data["ranking"]["estimator"].tolist() == ["a", "b", "c"]
+        assert result.data["ranking"]["verdict"].tolist() == ["nearest", "nearer where it answers", "further"]
+        assert "No estimator is nearest throughout" in repr(result)
+
+
+@pytest.mark.parametrize(
+    ("field", "spoil", "message"),
+    [("log_evidence", lambda x: x.flip(-1), "don't give bayes"), ("prior", lambda x: 2 * x, "sum to 1")],
+)
+def test_check_task_notices_a_mixture_that_is_not_the_tasks_bayes(field, spoil, message):
+    class Spoilt(tasks.Markov):
+        def bayes(self, episodes):
+            return M.bayes(episodes)
+
+        def mixture(self, episodes):
+            right = super().mixture(episodes)
+            return right._replace(**{field: spoil(getattr(right, field))})
+
+    with pytest.raises(MechstatError, match=message):
+        mechstat.check_task(Spoilt(M.orders, length=M.length), n=64)

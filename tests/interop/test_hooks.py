@@ -126,3 +126,36 @@ def test_backward_hooks_cache_gradients():
     cache = model.add_caching_hooks("unembed.hook_in", incl_bwd=True)
     model(tokens())[..., 1].sum().backward()
     close(cache["unembed.hook_in_grad"], model.W_U[:, 1].expand(4, 6, -1))
+
+
+def test_a_row_whose_sources_are_all_hidden_attends_to_nothing():
+    def hide_first_token(scores, hook):
+        scores[..., 0] = -torch.inf
+
+    model = tiny()
+    with model.hooks([("blocks.0.attn.hook_attn_scores", hide_first_token)]):
+        logits, cache = model.run_with_cache(tokens())
+    assert logits.isfinite().all()
+    close(cache["pattern", 0].sum(-1), torch.tensor([0, 1, 1, 1, 1, 1]).expand(4, 2, 6))
+
+
+def test_hooked_transformers_other_arguments_work_or_are_refused():
+    model = tiny()
+    whole = model.run_with_cache(tokens())[1]
+    for layer in (1, -1):
+        resid, cache = model.run_with_cache(tokens(), stop_at_layer=layer)
+        close(resid, whole["resid_pre", 1])
+        assert "blocks.1.hook_resid_pre" not in cache
+    for arguments, message in (({"incl_bwd": True}, "add_caching_hooks"), ({"prepend_bos": True}, "prepend_bos")):
+        with pytest.raises(MechstatError, match=message):
+            model.run_with_cache(tokens(), **arguments)
+    cache = model.add_caching_hooks(incl_bwd=True)
+    model(tokens()).sum().backward()
+    assert cache["blocks.0.attn.hook_z_grad"].any()
+
+
+def test_a_flag_saved_as_text_means_what_it_says():
+    model = tiny(attn_only="False", act_fn="relu", use_attn_result="false")
+    assert (model.cfg.act_fn, model.cfg.attn_only, model.cfg.use_attn_result) == ("relu", False, False)
+    with pytest.raises(MechstatError, match="true or false"):
+        tiny(attn_only="maybe")

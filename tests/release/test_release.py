@@ -79,6 +79,14 @@ def test_bundled_names_keep_their_weights_and_default_seeds():
     assert known_part(surface.weights(), promised("weights")) == promised("weights")
 
 
+def cut_off(table, bounds):
+    """A correction: the release let some intervals leave their metric's range."""
+    for metric, (low, high) in bounds.items():
+        rows = table["metric"] == metric
+        table.loc[rows, ["low", "high"]] = table.loc[rows, ["low", "high"]].clip(float(low), float(high))
+    return table
+
+
 def check_same(result, stored, skipped_metrics, tmp_path):
     path = tmp_path / "result.json"
     path.write_text(json.dumps(stored))
@@ -86,6 +94,8 @@ def check_same(result, stored, skipped_metrics, tmp_path):
     tolerance = ITERATIVE.get(old.meta["analysis"], 1e-4)
     for name, table in {"": old.table, **old.data}.items():
         new = (result.data[name] if name else result.table).reset_index(drop=True)
+        if "metric" in table:
+            table = cut_off(table, result.meta.get("bounds", {}))
         if skipped_metrics and not name:
             new, table = (rows[~rows["metric"].isin(skipped_metrics)] for rows in (new, table))
         pd.testing.assert_frame_equal(new, table, atol=tolerance, rtol=tolerance, obj=f"table {name}")

@@ -212,3 +212,12 @@ def test_a_restart_after_damage_keeps_no_snapshot_of_the_earlier_attempt(tmp_pat
     train(tiny(), tmp_path / "run")
     train(tiny(), tmp_path / "unbroken")
     assert same_weights(*(mechstat.load(snapshots(tmp_path / run)[0]) for run in ("run", "unbroken")))
+
+
+def test_a_folder_renamed_during_training_stays_one_run(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        before_step(patch, 3, lambda trainer: (tmp_path / "run").rename(tmp_path / "renamed"))
+        with pytest.raises(MechstatError, match="was moved or deleted"):
+            train(tiny(), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    assert same_weights(train(tiny(), tmp_path / "renamed"), train(tiny(), tmp_path / "whole"))

@@ -18,6 +18,7 @@ from training.tiny_runs import coin_recipe, same_weights, tiny, train
 import mechstat
 from mechstat import MechstatError
 from mechstat.checkpoints.folder import snapshots
+from mechstat.training.plan import read_plan
 from mechstat.training.sweeps import pool
 from mechstat.training.sweeps.remote import train_remotely
 
@@ -57,6 +58,18 @@ def test_one_process_takes_run_after_run_until_one_crashes(tmp_path, monkeypatch
     assert runs["status"].tolist() == ["trained", "trained", "failed", "trained"]
     assert len(started) == 2
     assert same_weights(mechstat.load(runs["folder"][1]), train(recipe, tmp_path / "alone"))
+
+
+@pytest.mark.slow
+def test_a_worker_ends_in_the_middle_of_a_run_when_its_pool_is_gone(tmp_path):
+    worker = pool._Worker(1, "cpu", tmp_path / "worker")
+    try:
+        worker.begin(tmp_path / "run", read_plan(tiny(training={"steps": 10**7, "eval_every": 10**6})))
+        wait_for((tmp_path / "run" / "recipe.json").exists)
+        worker._process.stdin.close()  # as the system does when the pool is killed
+        assert worker._process.wait(60) == 1
+    finally:
+        worker.stop()
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ from mechstat.stats import intervals
 from mechstat.stats.metrics import DISTANCE, LEFT_OUT
 from mechstat.subject.subject import Subject
 
+_NEARER_IN_PART = "nearer where it answers"
+
 
 def compare(
     model: Subject | Predictor,
@@ -96,10 +98,7 @@ def _ranking(groups: Sequence[Group], distances: Mapping[str, Tensor]) -> tuple[
 
 def _ranked(distances: Mapping[str, Tensor]) -> list[dict[str, Any]]:
     """Two estimators are compared on the queries that both answer, so skipping hard ones gains nothing."""
-    nearest = min(distances, key=lambda name: int(distances[name].isnan().sum()))
-    for name, distance in distances.items():
-        if (distance - distances[nearest]).nansum() < 0:
-            nearest = name
+    nearest = min(distances, key=lambda name: (_worst_gap(name, distances), int(distances[name].isnan().sum())))
     gaps = torch.stack([distance - distances[nearest] for distance in distances.values()], 1)
     estimates = intervals.ratio(torch.stack([gaps.nansum(-1), (~gaps.isnan()).sum(-1)], -1))
     rows = []
@@ -108,6 +107,8 @@ def _ranked(distances: Mapping[str, Tensor]) -> list[dict[str, Any]]:
             verdict = "nearest"
         elif math.isnan(value):
             verdict = "no answer"
+        elif value < 0:
+            verdict = _NEARER_IN_PART
         else:
             verdict = "further" if low > 0 or value == math.inf else "indistinguishable"
         rows.append({"estimator": name, "verdict": verdict, "metric": "gap", "value": value, "low": low, "high": high})
@@ -115,7 +116,19 @@ def _ranked(distances: Mapping[str, Tensor]) -> list[dict[str, Any]]:
     return [{"rank": rank, **row} for rank, row in enumerate(rows, 1)]
 
 
+def _worst_gap(name: str, distances: Mapping[str, Tensor]) -> float:
+    """0 if no rival is nearer. On different queries, estimators can beat each other in a circle, and then none is 0."""
+    gaps = [float((distances[name] - other).nanmean()) for other in distances.values()]
+    return max((gap for gap in gaps if not math.isnan(gap)), default=math.inf)
+
+
 def _verdict(ranked: Sequence[Mapping[str, Any]], group: str) -> str:
+    if partly := [row["estimator"] for row in ranked if row["verdict"] == _NEARER_IN_PART]:
+        opening = f"For {group}, no" if group else "No"
+        return (
+            f"{opening} estimator is nearest throughout. {ranked[0]['estimator']} loses least, but is behind "
+            f"{', '.join(partly)} on the queries that both answer."
+        )
     tied = [row["estimator"] for row in ranked if row["verdict"] == "indistinguishable"]
     rest = f"indistinguishable from {', '.join(tied)}" if tied else f"clearly ahead of {ranked[1]['estimator']}"
     opening = f"For {group}, the" if group else "The"

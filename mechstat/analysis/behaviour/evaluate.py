@@ -12,7 +12,7 @@ from mechstat.core.episodes import Episodes
 from mechstat.core.task import Predictor, Task, predictors
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
-from mechstat.stats.metrics import LEFT_OUT, Metric, score
+from mechstat.stats.metrics import LEFT_OUT, difference, score
 from mechstat.subject.subject import Subject
 
 _OUTLIER = 4
@@ -46,7 +46,12 @@ def evaluate(
             tally.mean(chunk, score(name), values)
         if "bayes" in rivals:
             for name, values in scores.items():
-                tally.mean(chunk, Metric(f"{name}_over_bayes"), values[others] - values[names.index("bayes")], others)
+                tally.mean(
+                    chunk,
+                    difference(score(name), f"{name}_over_bayes"),
+                    values[others] - values[names.index("bayes")],
+                    others,
+                )
         tally.count(chunk, LEFT_OUT, predictions.isnan().any(-1))
 
     titles = {"loss": f"loss ({task.output.unit})", "accuracy": "accuracy", "cost": "cost per decision"}

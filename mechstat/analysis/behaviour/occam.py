@@ -17,13 +17,14 @@ from mechstat.analysis.engine.grouping import By, Queries
 from mechstat.analysis.engine.records import tidy
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
+from mechstat.analysis.engine.task_functions import checked_mixture
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, require
-from mechstat.core.task import Mixture, Predictor, Task
+from mechstat.core.task import Predictor, Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.stats.intervals import Smooth
-from mechstat.stats.metrics import Metric
+from mechstat.stats.metrics import SHARE, Metric
 from mechstat.subject.subject import Subject
 
 Candidates = Float[Tensor, "episode query hypothesis out"]
@@ -48,14 +49,14 @@ def occam(
     `data["curve"]` repeats the fit within bins of the exact posterior.
     """
     study = Study("occam", model, task, Request(n, seed, episodes, queries, by), default_n=8192)
-    names, prior = _checked_mixture(task, study.example)[:2]
+    names, prior = checked_mixture(task, study.example)[:2]
     if len(names) < 2:
         raise Unavailable(f"{task} has one hypothesis, so there is nothing to weigh. Pass a task that mixes several.")
     tally = Tally(study, [{"hypothesis": name} for name in names])
     curve = Tally(study, [{"hypothesis": name, "bin": index} for name in names for index in range(_BINS)])
     kept = []
     for chunk in study.sample:
-        mixture = _checked_mixture(task, chunk.episodes)
+        mixture = checked_mixture(task, chunk.episodes)
         candidates = task.output.expectation(study.at_queries(mixture.predictions))
         log_evidence = study.at_queries(mixture.log_evidence)
         observed = task.output.expectation(study.predict(chunk.episodes))
@@ -81,6 +82,7 @@ def occam(
             rows.append(at | {"metric": "prior", "value": value, "low": low, "high": high})
             rows.append(at | {"metric": "task_prior", "value": true})
     weights, priors = tally.table(), tidy(rows)
+    study.metrics.append(Metric("prior", bounds=SHARE))
     study.notes += _doubts(priors[priors["metric"] == "prior"])
     if not study.grouping.by and _is_lopsided(weights, (prior.log() + log_evidence).softmax(-1).mean((0, 1))):
         study.note("A few queries, where the hypotheses disagree most, set the pooled weights. Read the curve instead.")
@@ -98,18 +100,6 @@ def _doubts(priors: pd.DataFrame) -> Iterator[str]:
 def _is_lopsided(weights: pd.DataFrame, mean_posterior: Float[Tensor, " hypothesis"]) -> bool:
     fitted = weights.loc[weights["metric"] == "bayes_weight", "value"].to_numpy()
     return bool(abs(fitted - mean_posterior.numpy()).max() > 0.25)
-
-
-def _checked_mixture(task: Task, episodes: Episodes) -> Mixture:
-    names, *parts = task.mixture(episodes.copy())
-    prior, predictions, log_evidence = (torch.as_tensor(part, dtype=torch.float64) for part in parts)
-    shape = (*episodes.targets.shape, len(names))
-    require(
-        prior.shape == shape[2:] and predictions.shape == (*shape, task.output.width) and log_evidence.shape == shape,
-        f"{type(task).__name__}.mixture must give a prior [hypothesis], predictions [episode, query, hypothesis, "
-        "out] and log_evidence [episode, query, hypothesis].",
-    )
-    return Mixture(tuple(names), prior, predictions, log_evidence)
 
 
 def _normal_equations(

@@ -13,7 +13,7 @@ from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.task import Task
 from mechstat.results.result import Result
-from mechstat.stats.metrics import Metric
+from mechstat.stats.metrics import difference, score
 from mechstat.subject.components import Component
 from mechstat.subject.subject import Subject
 
@@ -51,7 +51,7 @@ def ablate(
         before = study.scores(checked(base.prediction)[None], chunk.episodes)
         for cells, predictions in base.patched(swept.patches, edits):
             for name, after in study.scores(checked(predictions), chunk.episodes).items():
-                tally.mean(chunk, Metric(f"{name}_change"), after - before[name], cells)
+                tally.mean(chunk, difference(score(name), f"{name}_change"), after - before[name], cells)
     opening = f"Ablation with {meta['method']}," if callable(method) else f"{meta['method'].capitalize()} ablation"
     views = sweep_views(
         swept.cells,

@@ -17,14 +17,14 @@ from mechstat.core.errors import require
 from mechstat.core.task import Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
-from mechstat.stats.metrics import Metric
+from mechstat.stats.metrics import SHARE, Metric
 from mechstat.subject.components import Component, resolve
 from mechstat.subject.edits import Region
 from mechstat.subject.subject import Subject
 
 MAX_HEADS = 12
 
-_SHAPLEY, _ADDITIVITY, _LOSS_CHANGE = Metric("shapley"), Metric("additivity"), Metric("loss_change")
+_SHAPLEY, _ADDITIVITY, _LOSS_CHANGE = Metric("shapley"), Metric("additivity", bounds=SHARE), Metric("loss_change")
 
 
 @torch.no_grad()

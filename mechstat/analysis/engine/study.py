@@ -20,6 +20,7 @@ from mechstat.core.outputs import Prediction
 from mechstat.core.task import BLOCK_SIZE, Predictor, Task, check_declared, check_episodes, shape_checked
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
+from mechstat.stats.metrics import Metric, stored_bounds
 from mechstat.subject.edits import Capture
 from mechstat.subject.layout import Layout, as_rows
 from mechstat.subject.reruns import Reruns
@@ -59,6 +60,8 @@ class Study:
         self.grouping = Grouping.parse(request.queries, request.by, first_block)
         #: Picks the chosen queries along an axis of all.
         self.queries = as_rows(self.grouping.queries)
+        #: Those in the result's tables. A tally adds its own.
+        self.metrics: list[Metric] = []
         self.notes = list(warnings(model, task)) if isinstance(model, Subject) else []
 
     @property
@@ -122,6 +125,7 @@ class Study:
             "episodes": "sampled" if self.sample.given is None else "given",
             "queries": "all" if queries == list(range(self.task.form.n_queries)) else queries,
             "by": list(self.grouping.by),
+            "bounds": stored_bounds(self.metrics),
         }
         notes = [*self.notes, *caveats(table)]
         meta = describe(self.analysis, self._model, self.task) | how | meta | {"notes": notes}

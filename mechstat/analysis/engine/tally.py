@@ -133,6 +133,7 @@ class Tally:
         estimates: list[Tensor] = []
         for metric, store in self._stores.items():
             if store is not None:
+                self._study.metrics.append(metric)
                 filled = store.filled.nonzero()[:, 0]
                 cells += filled.tolist()
                 names += [metric.name] * len(filled)

@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.analysis.engine.records import name_of
 from mechstat.core.episodes import Episodes, as_numbers
-from mechstat.core.errors import MechstatError, Unavailable, choose
-from mechstat.core.task import Statistic, Task
+from mechstat.core.errors import MechstatError, Unavailable, choose, require
+from mechstat.core.task import Mixture, Statistic, Task
 
 
 def offered(task: Task, method: str, wanted: Any) -> tuple[str, Any]:
@@ -39,3 +40,15 @@ def per_query(name: str, statistic: Statistic, episodes: Episodes) -> Float[Tens
         f"The statistic {name} has shape {list(values.shape)} for {n} episodes of {n_queries} queries. "
         "Return [episode, query, feature], or [episode, feature] with features that can't be taken for queries."
     )
+
+
+def checked_mixture(task: Task, episodes: Episodes) -> Mixture:
+    names, *parts = task.mixture(episodes.copy())
+    prior, predictions, log_evidence = (torch.as_tensor(part, dtype=torch.float64) for part in parts)
+    shape = (*episodes.targets.shape, len(names))
+    require(
+        prior.shape == shape[2:] and predictions.shape == (*shape, task.output.width) and log_evidence.shape == shape,
+        f"{type(task).__name__}.mixture must give a prior [hypothesis], predictions [episode, query, hypothesis, "
+        "out] and log_evidence [episode, query, hypothesis].",
+    )
+    return Mixture(tuple(names), prior, predictions, log_evidence)

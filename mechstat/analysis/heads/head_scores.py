@@ -12,7 +12,7 @@ from mechstat.core.episodes import Episodes
 from mechstat.core.task import Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
-from mechstat.stats.metrics import LEFT_OUT, Metric
+from mechstat.stats.metrics import LEFT_OUT, SHARE, Metric
 from mechstat.subject.subject import Subject
 
 
@@ -55,9 +55,11 @@ def head_scores(
         for name, mask in (kinds | own_targets(pattern, layout, chunk.episodes, taken=[*kinds, LEFT_OUT.name])).items():
             targets = (mask[:, rows] * visible).expand(len(chunk.episodes), -1, -1)
             counted = targets.any(-1).double()
-            uniform.ratio(chunk, Metric(name), (targets.sum(-1) / visible.sum(-1)).double()[None], counted)
+            uniform.ratio(
+                chunk, Metric(name, bounds=SHARE), (targets.sum(-1) / visible.sum(-1)).double()[None], counted
+            )
             mass = (patterns * targets[:, None]).sum(-1).transpose(0, 1)
-            tally.ratio(chunk, Metric(name), mass.double(), counted)
+            tally.ratio(chunk, Metric(name, bounds=SHARE), mass.double(), counted)
 
     even = uniform.table()
     scores = {str(name): float(value) for name, value in even.groupby("metric", sort=False)["value"].mean().items()}

@@ -21,6 +21,7 @@ from mechstat.core.task import Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.stats.intervals import TAIL
+from mechstat.stats.metrics import CORRELATION, Metric, stored_bounds
 from mechstat.subject.subject import Subject, check_subject
 
 _NULL_DRAWS = 4000
@@ -66,6 +67,7 @@ def ov_alignment(
     }
     notes = [f"Random directions give {band[0]:.2f} to {band[1]:.2f}, 95% of the time."]
     meta = describe("ov_alignment", model, task) | {"seed": int(seed), "random_band": list(band), "notes": notes}
+    meta["bounds"] = stored_bounds([Metric("cosine", bounds=CORRELATION)])
     return Result(tidy(rows), meta, views)
 
 

@@ -10,7 +10,7 @@ from mechstat.core.errors import MechstatError, require
 from mechstat.core.files import read_bytes
 from mechstat.core.forms import Tokens
 from mechstat.core.outputs import Categorical
-from mechstat.transformer.hooked_config import config_fields, to_architecture
+from mechstat.transformer.hooked_config import config_fields, is_on, to_architecture
 from mechstat.transformer.model import Model
 
 
@@ -25,7 +25,7 @@ def convert(contents: Mapping[str, Any], path: Path, config: Any) -> Model:
     fields = config_fields(_stored_config(contents, path) if config is None else config)
     # The weights' shapes expose any other wrong size, but they fit every activation equally well.
     require(
-        fields.get("act_fn") or fields.get("attn_only"),
+        fields.get("act_fn") or is_on(fields, "attn_only"),
         f"The config for {path} doesn't say its act_fn, and the weights can't tell. Add that field.",
     )
     try:

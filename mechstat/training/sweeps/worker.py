@@ -1,7 +1,9 @@
 """The runs of a sweep, as another process carries them out."""
 
+import os
 import pickle
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +52,16 @@ def describe_failure(error: BaseException) -> str:
 
 def serve(job: Path) -> None:
     """Each line of input says that the pool has written a job. Deleting it says that it is done."""
-    while sys.stdin.buffer.readline():
+    written = threading.Semaphore(0)
+
+    def listen() -> None:
+        while os.read(sys.stdin.fileno(), 1):
+            written.release()
+        # The input closes however the pool ends, even by SIGKILL. The run resumes from its last snapshot.
+        os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while written.acquire():
         try:
             carry_out(*pickle.loads(job.read_bytes()))
         except Exception as failure:

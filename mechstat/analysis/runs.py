@@ -1,0 +1,85 @@
+"""The runs that `across` takes: opening them, telling how they differ, and finding their snapshots."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mechstat.checkpoints import zoo
+from mechstat.checkpoints.folder import snapshots
+from mechstat.checkpoints.loading import load
+from mechstat.core.arguments import as_list
+from mechstat.core.errors import require
+from mechstat.core.files import StrPath
+from mechstat.core.settings import flattened
+from mechstat.results.chart import MEAN_OVER_SEEDS
+from mechstat.subject.subject import Subject
+from mechstat.training.recipe import Recipe
+
+Run = Subject | StrPath
+Runs = Run | Sequence[Run] | Mapping[Any, Run]
+
+
+def labelled(runs: Runs) -> dict[str, Subject]:
+    if isinstance(runs, str) and runs in zoo.names():
+        runs = [load(runs, seed=seed) for seed in zoo.seeds(runs) or [0]]
+    if isinstance(runs, Mapping):
+        models = {str(label): _opened(run) for label, run in runs.items()}
+        require(MEAN_OVER_SEEDS not in models, f"The label {MEAN_OVER_SEEDS!r} is kept for the mean over seeds.")
+    else:
+        opened = [_opened(run) for run in as_list(runs)]
+        models = {str(model.meta.get("seed", index)): model for index, model in enumerate(opened)}
+        require(len(models) == len(opened), "Two runs have the same seed. To label them yourself, pass a dict.")
+        unlike = ", ".join(differences(opened))
+        require(
+            not unlike,
+            f"These runs differ in more than their seed: {unlike}. To average them all the same, pass a dict.",
+        )
+    require(models, "There are no runs to analyse.")
+    return models
+
+
+def differences(models: Sequence[Subject]) -> list[str]:
+    """What, apart from the seed, is not the same in all of them."""
+    described = [_described(model) for model in models]
+    keys = dict.fromkeys(key for description in described for key in description)
+    differing = [key for key in keys if any(each.get(key) != described[0].get(key) for each in described)]
+    return list(dict.fromkeys(key.removeprefix("model.") for key in differing))
+
+
+def over_training(model: Subject) -> Iterator[tuple[dict[str, int], Subject]]:
+    name = model.meta.get("name", "This model")
+    paths = snapshots(Path(model.meta["source"])) if "source" in model.meta else []
+    require(paths, f"{name} has no snapshots. Pass the folder that training wrote.")
+    for path in paths:
+        snapshot = load(path).to(model.backend.parameter)
+        history = snapshot.meta.get("history", [])
+        require(
+            history and history == model.meta.get("history", [])[: len(history)],
+            f"{path} is not from the run that made {name}: its folder has been moved or used again. "
+            "Load the model from where its run is now.",
+        )
+        require(
+            model.has_hooks() == snapshot.has_hooks() and not model.backend.replaced_modules(),
+            f"The hooks or replaced modules of {name} can't follow to its snapshots. Pass a function in the place "
+            "of the analysis, which attaches them to the model that it is given and then calls the analysis.",
+        )
+        yield {"step": snapshot.meta["step"], "episodes_seen": snapshot.meta["episodes"]}, snapshot
+
+
+def _opened(run: Run) -> Subject:
+    return run if isinstance(run, Subject) else load(run)
+
+
+def _described(model: Subject) -> dict[str, Any]:
+    found = asdict(model.shape)
+    if architecture := getattr(model, "architecture", None):
+        widths = {"d_head": architecture.head_width, "d_mlp": architecture.mlp_width}
+        found |= architecture.model_dump() | widths
+    # Not meta["step"], which differs between seeds that each kept their best step.
+    found["steps trained"] = model.meta["history"][-1]["step"] if model.meta.get("history") else model.meta.get("step")
+    if "recipe" in model.meta:
+        # Parsing fills in any key that was added since the run was made.
+        recipe = Recipe.parse(model.meta["recipe"], "The stored recipe")
+        found |= flattened(recipe.model_dump(exclude={"training": {"seed"}}))
+    return found
