@@ -32,16 +32,17 @@ if "--whole-stock" in sys.argv:
 step = stock_step()
 seconds_for_all_steps(step, 10)
 before = seconds_for_all_steps(step, STRETCH)
-train = mechstat.train  # imports are no part of a run
 for name, target in TARGETS.items():
     for seed in range(3):
         with tempfile.TemporaryDirectory() as folder:
             began = time.perf_counter()
-            model = train(name, folder, overrides={"training.seed": seed}, device="cpu", progress=False)
+            model = mechstat.train(name, folder, overrides={"training.seed": seed}, device="cpu", progress=False)
             seconds = time.perf_counter() - began
         after = seconds_for_all_steps(step, STRETCH)
         stock, before = (before + after) / 2, after
-        distance, low, high = mechstat.compare(model, model.task, "bayes", n=20_000).table.loc[0, ["value", "low", "high"]]
+        distance, low, high = mechstat.compare(model, model.task, "bayes", n=20_000).table.loc[
+            0, ["value", "low", "high"]
+        ]
         print(
             f"{name} seed {seed}: {distance:.4f} [{low:.4f}, {high:.4f}] nats (target {target}) in {seconds:.1f} s, "
             f"stock {stock:.0f} s: {stock / seconds:.1f}x sooner",

@@ -17,9 +17,17 @@ def test_a_model_was_trained_by_its_recipe(name, seed):
     assert stored.describe() == read_plan(name, {"training.seed": seed}).describe()
 
 
-def test_only_the_full_size_recipes_lack_weights():
-    assert {name for name in zoo.names() if not zoo.seeds(name)} == {n for n in zoo.names() if n.endswith("-full")}
-    assert zoo.seeds("mean-shift") == zoo.seeds("variance") == [0, 1, 2]
+def test_only_the_full_size_and_the_timed_recipes_lack_weights():
+    expected = {name for name in zoo.names() if "-full" in name} | {"mean-shift-quick", "mean-shift-close"}
+    assert {name for name in zoo.names() if not zoo.seeds(name)} == expected
+    for name in ("mean-shift", "variance", "markov-1-2", "markov-1-3", "regression-5-10"):
+        assert zoo.seeds(name) == [0, 1, 2]
+
+
+@pytest.mark.slow
+def test_the_quick_recipe_reaches_the_authors_level(tmp_path):
+    model = mechstat.train("mean-shift-quick", tmp_path, device="cpu", progress=False)
+    assert mechstat.compare(model, model.task, "bayes", n=8192).value("distance") < 0.02
 
 
 @pytest.mark.parametrize(
@@ -47,13 +55,17 @@ def test_only_mixed_training_teaches_a_model_to_choose_the_order(mixed, control)
         assert values(fixed, "distance", order=order)[:2].argmin() == 1
 
 
-def test_only_mixed_training_teaches_a_model_to_choose_the_dimension():
-    task, ratios = mechstat.load("regression-5-10").task, {}
-    for name in ("regression-5-10", "regression-10"):
-        estimators = ["least_squares_5", "least_squares_10"]
-        result = mechstat.compare(mechstat.load(name), task, estimators, n=512, queries=slice(6, 10), by="active_dim")
-        for dim in (5, 10):
+@pytest.mark.parametrize(
+    ("mixed", "control"), [("regression-5-10", "regression-10"), ("regression-10-20-long", "regression-20-long")]
+)
+def test_only_mixed_training_teaches_a_model_to_choose_the_dimension(mixed, control):
+    task, ratios = mechstat.load(mixed).task, {}
+    low, high = task.active_dims
+    for name in (mixed, control):
+        estimators, queries = [f"least_squares_{low}", f"least_squares_{high}"], slice(low + 1, high)
+        result = mechstat.compare(mechstat.load(name), task, estimators, n=512, queries=queries, by="active_dim")
+        for dim in (low, high):
             small, large = values(result, "distance", active_dim=dim)
             ratios[name, dim] = small / large
-    assert ratios["regression-5-10", 5] <= 0.5
-    assert min(ratios["regression-10", 5], ratios["regression-10", 10], ratios["regression-5-10", 10]) >= 2
+    assert ratios[mixed, low] <= 0.5
+    assert min(ratios[control, low], ratios[control, high], ratios[mixed, high]) >= 2

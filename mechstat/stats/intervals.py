@@ -39,7 +39,14 @@ class Smooth:
     function: Callable[[Float[Tensor, "*batch term"]], Float[Tensor, "*batch"]]
 
     def __call__(self, terms: Terms) -> Estimates:
-        return torch.cat([self._bootstrap_t(_pooled(part)) for part in terms.split(_CELLS_AT_ONCE, 1)])
+        terms = _pooled(terms)
+        (value,), (error,) = self.with_error(terms.new_ones(1, len(terms)), terms)
+        estimates = torch.stack([value, value - error, value + error], -1)
+        # Resampling can't widen an error that is zero or undefined, as it is for a patch that reaches nothing.
+        if len(uncertain := (error > 0).nonzero()[:, 0]):
+            for cells in uncertain.split(_CELLS_AT_ONCE):
+                estimates[cells] = self._bootstrap_t(terms[:, cells])
+        return estimates
 
     def with_error(self, weights: Float[Tensor, "draw episode"], terms: Terms) -> tuple[Tensor, Tensor]:
         """The statistic and its delta-method standard error, under each weighting of the episodes."""

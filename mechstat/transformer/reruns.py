@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -42,7 +42,7 @@ class IncrementalReruns(Reruns):
     def __init__(
         self, network: Network, shape: Shape, inputs: Inputs, rows: Rows, sites: Iterable[Site], trim: bool
     ) -> None:
-        self._network, self._shape, self._rows, self._trim = network, shape, rows, trim
+        self._network, self._shape = network, shape
         self._n_episodes, self._n_positions = inputs.shape
         self._queries = picked(range(self._n_positions), rows)
         self._projections: dict[int, Projections] = {}
@@ -50,7 +50,9 @@ class IncrementalReruns(Reruns):
         self._reach = Reach(shape, self._n_positions, self._queries)
         self._budget = _BATCH_ELEMENTS[kind_of(inputs.device)]
         kept = {*sites, EMBEDDING, *shape.sites("z", *_ENTRIES)}
-        super().__init__(lambda edits: self._pass(edits).fused(inputs), kept, copy=False)
+        # It must not refer to self: in a cycle, each chunk's activations would wait for the garbage collector.
+        self._pass = start_pass = partial(Pass, network, self._n_positions, rows, trim=trim)
+        super().__init__(lambda edits: start_pass(edits).fused(inputs), kept, copy=False)
 
     def edited(self, edits: Edits) -> Prediction:
         if not edits:
@@ -224,9 +226,6 @@ class IncrementalReruns(Reruns):
         if layer not in self._projections:
             self._projections[layer] = self._project(layer, self._entering(layer))
         return self._projections[layer]
-
-    def _pass(self, edits: Edits) -> Pass:
-        return Pass(self._network, self._n_positions, self._rows, edits, self._trim)
 
     def _entering(self, layer: int) -> Stream:
         return self.activations[Site("resid_post", layer - 1) if layer else EMBEDDING]

@@ -1,5 +1,7 @@
 """Batched, incremental patches against TransformerLens's plain hooks, one patch at a time."""
 
+import weakref
+
 import pytest
 import torch
 from small import small_model
@@ -95,3 +97,12 @@ def test_long_sequences_take_the_fused_kernel_in_stripes(direction, queries):
     task = tasks.Markov(orders=(1,), length=150)
     model, episodes = deep(task, attention_dir=direction), task.sample(2)
     torch.testing.assert_close(model.run(episodes, queries=queries), model(episodes)[:, queries], atol=1e-5, rtol=0)
+
+
+def test_reruns_are_freed_as_soon_as_they_are_dropped():
+    task = TASKS["one query"]
+    reruns, site = deep(task).reruns(task.sample(2)), Site("z", 0)
+    list(reruns.patched([[Region(site, (0,), (1,))]], constants({site: torch.zeros(())})))
+    alive = weakref.ref(reruns)
+    del reruns
+    assert alive() is None

@@ -44,6 +44,13 @@ class Fit(NamedTuple):
     mean: Float[Tensor, " target"]
 
 
+class _Half(NamedTuple):
+    group: GroupKey
+    fold: int
+    #: Picks the chunk's episodes and queries that are in both.
+    rows: tuple[Tensor, slice]
+
+
 class CrossFit:
     def __init__(self, study: Study) -> None:
         self._grouping = study.grouping
@@ -52,11 +59,11 @@ class CrossFit:
         self.fits: dict[tuple[ProbeKey, GroupKey], list[Fit]] = {}
 
     def add(self, chunk: Chunk, batches: Sequence[Examples]) -> None:
-        for (key, fold, rows), (features, targets) in product(self._halves(chunk), batches):
+        for (group, fold, rows), (features, targets) in product(self._halves(chunk), batches):
             x = features[rows].flatten(0, 1).double()
             xx = x.T @ x
             for probe_key, values in targets.items():
-                ridge, y = self._sums[probe_key, key][fold], values[rows].flatten(0, 1)
+                ridge, y = self._sums[probe_key, group][fold], values[rows].flatten(0, 1)
                 usable = ~y.isnan().any(-1)
                 if usable.all():
                     ridge.add(x, y, xx)
@@ -76,20 +83,19 @@ class CrossFit:
         """For each regression: its targets, and the other half's guess and baseline, NaN where it has no fit."""
         halves = self._halves(chunk)
         for features, targets in batches:
-            parts = [features[rows].double() for _, _, rows in halves]
+            parts = [features[half.rows].double() for half in halves]
             for probe_key, y in targets.items():
                 guess, baseline = torch.full_like(y, math.nan), torch.full_like(y, math.nan)
-                for (key, fold, rows), x in zip(halves, parts, strict=True):
-                    if fits := self.fits.get((probe_key, key)):
+                for (group, fold, rows), x in zip(halves, parts, strict=True):
+                    if fits := self.fits.get((probe_key, group)):
                         other = fits[1 - fold]
                         guess[rows], baseline[rows] = other.linear(x), other.mean
                 yield probe_key, y, guess, baseline
 
-    def _halves(self, chunk: Chunk) -> list[tuple[GroupKey, int, tuple[Tensor, slice]]]:
-        """Each group's key, a fold, and the index of the chunk's episodes and queries that are in both."""
-        groups, folds = self._grouping.groups(self._grouping.labels(chunk.episodes), len(chunk.episodes)), chunk.folds
+    def _halves(self, chunk: Chunk) -> list[_Half]:
+        labels, folds = self._grouping.labels(chunk.episodes), chunk.folds
         return [
-            (tuple(coordinates.items()), fold, (episodes[folds[episodes] == fold], queries))
-            for coordinates, episodes, queries in groups
+            _Half(tuple(coordinates.items()), fold, (episodes[folds[episodes] == fold], queries))
+            for coordinates, episodes, queries in self._grouping.groups(labels, len(chunk.episodes))
             for fold in (0, 1)
         ]
