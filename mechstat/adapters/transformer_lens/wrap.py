@@ -51,7 +51,7 @@ class Wrapped(Subject):
     """What `mechstat.wrap` returns."""
 
     def __init__(self, model: Any, task: Task, symbols: list[int], prefix: list[int]) -> None:
-        self.model, self.task = model, task
+        self.model, self.task, self.symbols, self.prefix = model, task, symbols, prefix
         self.meta = {"name": _name(model), "tokens": symbols, "prefix": prefix}
         self.encoding = encoding = SymbolEncoding(model, task, symbols, prefix)
         self.check_fits(task)
@@ -60,7 +60,7 @@ class Wrapped(Subject):
         self._backend = HookedBackend(model, symbols, vocabulary.output_ids(model, symbols, task.output), specimens)
 
     def __repr__(self) -> str:
-        return "<{name}, wrapped with tokens={tokens} and prefix={prefix}>".format(**self.meta)
+        return f"<{self.meta['name']}, wrapped with tokens={self.symbols} and prefix={self.prefix}>"
 
     @property
     def backend(self) -> HookedBackend:
