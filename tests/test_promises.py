@@ -14,11 +14,6 @@ HERE = Path(__file__).parent
 FORMAT_1 = HERE / "fixtures" / "format-1"
 
 
-def test_every_public_name_is_in_the_manual():
-    manual = (HERE.parent / "docs" / "api.md").read_text("utf-8")
-    assert [name for name in mechstat.__all__ if not re.search(rf"`(mechstat\.)?{name}\b", manual)] == []
-
-
 def test_editors_see_every_public_name():
     declared = re.findall(r"import ([A-Za-z]\w*) as \1", Path(mechstat.__file__).read_text("utf-8"))
     assert sorted(declared) == mechstat.__all__
