@@ -70,7 +70,7 @@ class ExpressionReader:
         require(name != "gather", "A gather takes a line of its own, as in `mean = gather(x)`.")
         if name not in NAMED:
             raise unknown("function", name, NAMED)
-        require(self.in_score or name not in ("source", "back"), _ONLY_IN_A_SCORE)
+        require(self.in_score or name not in ("source", "back", "mirror"), _ONLY_IN_A_SCORE)
         function, arguments = NAMED[name], tree.args
         misuse = f"This is written as in {function.usage}."
         require(not tree.keywords and len(arguments) >= function.n_indices, misuse)

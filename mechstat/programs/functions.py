@@ -22,6 +22,8 @@ Value = Float[Tensor, "#episode #position width"]
 WidthRule = Callable[[Sequence[Node], Sequence[int]], int]
 
 MAX_WIDTH = 2**16
+#: Of what stands for a table with this many rows and columns.
+MAX_SQUARE = 2**12
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,13 @@ def _of_band(arguments: Sequence[Node], indices: Sequence[int]) -> int:
     return vector.width
 
 
+def _of_fading_band(arguments: Sequence[Node], indices: Sequence[int]) -> int:
+    vector, reach = arguments
+    require(reach.varies == Varies.NEVER and reach.width == 1, "The reach of a band is one constant.")
+    require(vector.width <= MAX_SQUARE, f"This takes a vector of at most {MAX_SQUARE:,}.")
+    return vector.width
+
+
 def join(*parts: Value) -> Value:
     if len(parts) == 1:
         return parts[0]
@@ -119,6 +128,20 @@ def _band(vector: Value, weights: Value) -> Value:
     reach = weights.shape[-1] // 2
     neighbours = F.pad(vector, (reach, reach)).unfold(-1, weights.shape[-1], 1)
     return (neighbours * weights.flip(-1)[..., None, :]).sum(-1)
+
+
+def fading_band(width: int, reach: Float[Tensor, "*batch"]) -> Float[Tensor, "*batch width width"]:
+    """The table whose row i has exp(-(j - i - 1) / reach) in each column j past i."""
+    gaps = torch.arange(width) - torch.arange(width)[:, None] - 1
+    return (-gaps.clamp_min(0) / reach[..., None, None]).exp() * (gaps >= 0)
+
+
+def _above(vector: Value, reach: Value) -> Value:
+    return vector @ fading_band(vector.shape[-1], reach[:, 0, 0])
+
+
+def _below(vector: Value, reach: Value) -> Value:
+    return vector @ fading_band(vector.shape[-1], reach[:, 0, 0]).mT
 
 
 ELEMENTWISE: Mapping[str, Callable[[Value], Value]] = {
@@ -145,9 +168,12 @@ NAMED: Mapping[str, Function] = {
     "outer": Function("outer(u, v)", _of_outer, lambda u, v: (u[..., None] * v[..., None, :]).flatten(-2), 2),
     "table": Function("table(v, [[1, 2], [3, 4]])", _of_table, _table, None),
     "band": Function("band(v, [1, 2, 1])", _of_band, _band, 2),
+    "above": Function("above(v, 2.5)", _of_fading_band, _above, 2),
+    "below": Function("below(v, 2.5)", _of_fading_band, _below, 2),
     "shift": Function("shift(v, 1)", _same_width, lambda v, steps: v.roll(steps, -1), n_indices=1),
     "at": Function("at(0)", _a_number, None, n_arguments=0, n_indices=1),
     "back": Function("back(1)", _a_number, None, n_arguments=0, n_indices=1),
+    "mirror": Function("mirror(8)", _a_number, None, n_arguments=0, n_indices=1),
     "source": Function("source(a)", _same_width, lambda a: a),
 }
 
@@ -172,7 +198,7 @@ def call(name: str, *arguments: Node, indices: Sequence[int] = ()) -> Call:
     width = function.width(arguments, indices)
     require(width <= MAX_WIDTH, f"This would be {described(width)}, and the limit is {MAX_WIDTH:,}.")
     node = Call(name, arguments, tuple(indices), width, _varies(name, arguments, indices))
-    if node.varies.is_mixed:
+    if node.varies.is_mixed and arguments:
         _check_is_a_score(node)
     return node
 
@@ -185,6 +211,9 @@ def _varies(name: str, arguments: Sequence[Node], indices: Sequence[int]) -> Var
             return Varies.HERE
         case "back":
             return Varies.OFFSET
+        case "mirror":
+            require(0 <= indices[0] < MAX_SQUARE, f"Two positions add up to between 0 and {MAX_SQUARE - 1:,} here.")
+            return Varies.HERE | Varies.SOURCE
         case "source":
             require(varies in Varies.HERE, "source(...) takes what one position holds, with no relation inside.")
             return Varies.SOURCE if varies else Varies.NEVER

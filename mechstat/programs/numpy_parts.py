@@ -81,6 +81,15 @@ def band(v: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return join(v) @ sum(weight * np.eye(width, k=index - len(listed) // 2) for index, weight in enumerate(listed))
 
 
+def above(v: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    index = np.arange(join(v).shape[-1])
+    return join(v) @ np.triu(np.exp(-np.maximum(index - index[:, None] - 1, 0) / np.ravel(reach)[0]), 1)
+
+
+def below(v: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    return above(join(v)[..., ::-1], reach)[..., ::-1]
+
+
 def shift(v: np.ndarray, steps: int) -> np.ndarray:
     return np.roll(join(v), steps, -1)
 

@@ -10,11 +10,12 @@ _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "negative": 3}
 _TIGHTEST = 4
 # Longer names and lines stand out of line, so that they don't push all the others to the right.
 _ALIGNED_NAMES, _ALIGNED_CODE = 12, 84
+_LONGEST, _INDENT = 117, "    "
 
 
 def text_of(listing: Listing) -> str:
     rows = [("inputs", str(listing.signature), listing.signature_margin)]
-    rows += [(", ".join(line.names), definition(line), line.margin) for line in listing.lines]
+    rows += [(", ".join(line.names), _folded(line), line.margin) for line in listing.lines]
     name_width = _widest([names for names, _, _ in rows], _ALIGNED_NAMES)
     coded = [(f"{names:<{name_width}} = {value}", margin) for names, value, margin in rows]
     code_width = _widest([code for code, margin in coded if margin.comment], _ALIGNED_CODE)
@@ -26,15 +27,39 @@ def definition(line: Line) -> str:
     """What stands after the equals sign."""
     if not isinstance(line, Gather):
         return expression(line.value)
+    return f"gather({', '.join(_arguments(line, expression))})"
+
+
+def _folded(line: Line) -> str:
+    """A long gather has a line for each argument, and a long sum a line for each term."""
+    if len(", ".join(line.names)) + len(definition(line)) <= _LONGEST:
+        return definition(line)
+    if not isinstance(line, Gather):
+        return _folded_sum(line.value, "")
+    arguments = _arguments(line, lambda score: _folded_sum(score, _INDENT))
+    return "\n".join(["gather(", *(f"{_INDENT}{argument}," for argument in arguments), ")"])
+
+
+def _folded_sum(node: Node, indent: str) -> str:
+    first, later = node, list[str]()
+    while isinstance(first, Call) and first.function in ("+", "-"):
+        later.insert(0, f"{first.function} {_operand(first.arguments[1], _PRECEDENCE['*'], expression)}")
+        first = first.arguments[0]
+    if not later or len(expression(node)) <= _ALIGNED_CODE:
+        return expression(node)
+    return "\n".join(["(", *(f"{indent}{_INDENT}{term}" for term in (expression(first), *later)), f"{indent})"])
+
+
+def _arguments(line: Gather, write_score: Callable[[Node], str]) -> list[str]:
     parts = [expression(value) for value in line.values]
     if line.score is not None:
-        parts.append(f"score={expression(line.score)}")
+        parts.append(f"score={write_score(line.score)}")
     if line.linear:
         parts.append("linear=True")
     if line.heads:
         names = ", ".join(f'"{head}"' for head in line.heads)
         parts.append(f"heads={names}" if len(line.heads) == 1 else f"heads=[{names}]")
-    return f"gather({', '.join(parts)})"
+    return parts
 
 
 def expression(node: Node) -> str:

@@ -26,6 +26,9 @@ class Term(NamedTuple):
 def terms_of(score: Node) -> list[Term]:
     if not isinstance(score, Call) or not score.varies.is_mixed:
         return [_alone(score)]
+    if score.function == "mirror":
+        places = [call("at", indices=(position,)) for position in range(score.indices[0] + 1)]
+        return [Term(call("join", *places), call("source", call("join", *reversed(places))))]
     left, right = score.arguments[0], score.arguments[-1]
     if score.function == "dot" and left.width > 1:
         return [Term(left, right) if left.varies == Varies.HERE else Term(right, left)]

@@ -54,6 +54,7 @@ class _Writer:
         else:
             ways += [
                 lambda: f"band({of(width)}, {self.numbers(3)})",
+                lambda: f"{pick(['above', 'below'])}({of(width)}, 2.5)",
                 lambda: f"outer({of(width)}, {of(2)})[1:{width + 1}]",
                 lambda: f"[{of(width - 1)}, {self.number()}]",
             ]
@@ -66,7 +67,7 @@ class _Writer:
             return pick([f"({a} + {b})", f"({a} - {b})", f"{a} * {b}", f"-{a}", f"({a} + {b}) / (2 + distance)"])
         width = pick([1, 2, 3])
         here, there = self.value(width, 1), self.value(width, 1)
-        relations = ["first", "back(0)", "back(1)", "back(-2)", "log(1 + sharp * distance)", self.number()]
+        relations = ["first", "back(0)", "back(1)", "back(-2)", "mirror(4)", "log(1 + sharp * distance)", self.number()]
         products = [f"dot({here}, source({there}))", f"dot(tanh(source({there})), {here})"]
         return pick([pick(relations), pick(products), pick(products), f"source({self.value(1, 1)})", self.value(1, 1)])
 

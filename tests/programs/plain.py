@@ -23,6 +23,16 @@ def _band(vector, weights):
     return result
 
 
+def _fading(vector, reach, direction):
+    result = np.zeros(len(vector))
+    for source, value in enumerate(vector):
+        for target in range(len(vector)):
+            steps = direction * (target - source)
+            if steps > 0:
+                result[target] += value * np.exp(-(steps - 1) / reach)
+    return result
+
+
 FUNCTIONS = {
     **{name: getattr(np, name) for name in ("abs", "exp", "log", "sqrt", "square", "tanh")},
     "relu": lambda a: np.maximum(a, 0),
@@ -37,6 +47,8 @@ FUNCTIONS = {
     "outer": lambda u, v: np.kron(u, v),
     "table": lambda v, entries: v @ entries.reshape(len(v), -1),
     "band": _band,
+    "above": lambda v, reach: _fading(v, reach, 1),
+    "below": lambda v, reach: _fading(v, reach, -1),
     "shift": lambda v, steps: np.array([v[(index - steps) % len(v)] for index in range(len(v))]),
     "_join": _join,
 }
@@ -97,6 +109,7 @@ def _gather(call, scopes, causal):
                 "first": float(source == 0),
                 "distance": abs(dest - source),
                 "back": lambda steps, offset=dest - source: float(offset == steps),
+                "mirror": lambda total, own=dest + source: float(own == total),
                 "source": lambda text, there=there: _function_of_scope(text)(there),
             }
             (weights[dest, source],) = score(here | relations)

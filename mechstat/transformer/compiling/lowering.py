@@ -11,7 +11,7 @@ from mechstat.transformer.compiling.stream import Combination, Stream, slots_in
 
 #: Linear in all their arguments, and linear in the first with the others constant.
 _LINEAR = ("+", "-", "negative", "join", "part", "sum", "shift", "source")
-_WITH_CONSTANTS = ("table", "band")
+_WITH_CONSTANTS = ("table", "band", "above", "below")
 
 
 class Lowering:
