@@ -30,6 +30,7 @@ _HOMES = {
     "compare": "analysis.behaviour.compare",
     "compile": "transformer.compiling.compile",
     "crossing": "analysis.grid.crossing",
+    "decompile": "analysis.decompile.decompile",
     "direct_attribution": "analysis.causal.direct_attribution",
     "evaluate": "analysis.behaviour.evaluate",
     "explain": "analysis.heads.explain",
@@ -74,6 +75,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from mechstat.analysis.causal.shapley import shapley as shapley
     from mechstat.analysis.check_task import check_task as check_task
     from mechstat.analysis.circuits.find_circuit import find_circuit as find_circuit
+    from mechstat.analysis.decompile.decompile import decompile as decompile
     from mechstat.analysis.decompile.verify import verify as verify
     from mechstat.analysis.grid.crossing import crossing as crossing
     from mechstat.analysis.heads.explain import explain as explain

@@ -28,6 +28,9 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe value, as in training.steps=200."),
 ]
+OneModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A bundled name (NAME@SEED picks a seed), a folder or a .pt file.")
+]
 TaskName = Annotated[
     str | None, typer.Option(metavar="NAME", help="A task's name or file.py:Class. By default the model's own.")
 ]
@@ -100,9 +103,7 @@ def report(
 
 @app.command()
 def explain(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A bundled name (NAME@SEED picks a seed), a folder or a .pt file.")
-    ],
+    model: OneModel,
     task: TaskName = None,
     overrides: TaskChanges = None,
     max_terms: Annotated[int, typer.Option(help="The most terms in a head's formula.")] = 8,
@@ -117,6 +118,32 @@ def explain(
 
     (subject,), its_task = opened([model], task, _assignments(overrides), _config(config), device)
     print(mechstat.explain(subject, its_task, max_terms, n=n, seed=seed, queries=_queries(queries)))
+
+
+@app.command()
+def decompile(
+    model: OneModel,
+    task: TaskName = None,
+    overrides: TaskChanges = None,
+    max_constants: Annotated[int | None, typer.Option(help="The most constants. By default, the curve's knee.")] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="A file to save the program's text in.")] = None,
+    n: Annotated[int | None, typer.Option("--n", "-n", help="Held-out episodes to score the program on.")] = None,
+    seed: Annotated[int, typer.Option(help="The seed of the search and of the episodes.")] = 0,
+    queries: Queries = None,
+    config: Config = None,
+    device: Device = None,
+) -> None:
+    """Print the model as a short program, with the proof that its gathers are the model's heads."""
+    from mechstat.core.files import check_writable
+    from mechstat.reporting.command import opened
+
+    if out is not None:
+        check_writable(out)
+    (subject,), its_task = opened([model], task, _assignments(overrides), _config(config), device)
+    result = mechstat.decompile(subject, its_task, max_constants, n=n, seed=seed, queries=_queries(queries))
+    print(result)
+    if out is not None:
+        print(f"Wrote {result.fitted.save(out)}")
 
 
 @app.command()

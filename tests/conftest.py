@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from small import QUICK_SEARCH
 
 torch.set_num_threads(1)
 
@@ -26,6 +27,7 @@ def quick_fits(monkeypatch):
     monkeypatch.setattr("mechstat.analysis.heads.formulas.values._STEPS", 2)
     monkeypatch.setattr("mechstat.analysis.circuits.budget._MOST_PAIRS", 16)
     monkeypatch.setattr("mechstat.analysis.circuits.budget._STEPS", 10)
+    monkeypatch.setattr("mechstat.analysis.decompile.decompile.SearchSettings", lambda: QUICK_SEARCH)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import torch
 
 import mechstat
 from mechstat import tasks
+from mechstat.analysis.decompile.search.settings import SearchSettings
 
 TASKS = {
     "mean-shift": tasks.MeanShift(dim=3, n_context=6, shift_std=1.0),
@@ -19,6 +20,24 @@ TASKS = {
     "regression": tasks.Regression(dim=4, n_points=4),
     "sparse-regression": tasks.SparseRegression(dim=3, sparsity=1, n_points=4),
 }
+
+#: One round of each kind, on few episodes and few candidates.
+QUICK_SEARCH = SearchSettings(
+    queries_surveyed=32,
+    episodes_per_step=96,
+    n_batches=2,
+    n_checking=1,
+    pattern_rounds=1,
+    first_weights_of_patterns=(0.5,),
+    rates=(0.4,),
+    lower_rates=(),
+    slack_rounds=0,
+    n_sizes=1,
+    episodes_per_size=32,
+    pool_width=12,
+    pool_numbers=8,
+    n_uses=6,
+)
 
 
 def small_model(task, norm_placement="pre", seed=0, **fields):

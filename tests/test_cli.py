@@ -207,6 +207,15 @@ def test_a_grid_is_not_split_inside_quotes(text, expected):
 
 
 @pytest.mark.usefixtures("quick_fits")
+@pytest.mark.usefixtures("quick_fits")
+def test_decompile_prints_and_saves_the_program(run, tmp_path):
+    outcome = run(f"decompile induction --set length=8 --max-constants 6 -n 8 -o {tmp_path / 'found.txt'}")
+    program = mechstat.Program.load(tmp_path / "found.txt")
+    assert str(program) in outcome.out
+    assert ["L0H1"] in program.heads
+    assert program.n_constants <= 6
+
+
 def test_explain_prints_the_formulas(run):
     outcome = run("explain induction --set length=12 --max-terms 1 -n 8")
     assert outcome.code == 0

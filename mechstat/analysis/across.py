@@ -37,7 +37,8 @@ def across(
     For `compare` and `identify`, the view "phases" draws `data["nearest"]` or `data["phases"]`, the nearest algorithm
     on each seed or on most, and `data["changes"]` has the steps at which it changes. For `explain`, printing the
     result says which seeds found the same formulas, and `data["first_seen"]` has the step at which each term appears.
-    For `find_circuit`, `data["circuit"]` has every run's edges, and for `verify`, `data["programs"]` has its text.
+    For `find_circuit`, `data["circuit"]` has every run's edges, and for `verify` and `decompile`, `data["programs"]`
+    has its text.
 
     Args:
         runs: The table that `sweep` returns, whose grid keys become columns. Or a bundled name (all its seeds),

@@ -62,6 +62,7 @@ ANALYSES = {
     "find_circuit": (partial(mechstat.find_circuit, method="integrated"), ["source", "target"], "faithfulness"),
     "explain": (partial(mechstat.explain, max_terms=1), ["layer", "head", "term"], "distance"),
     "verify": (verify, ["unit"], "interchange"),
+    "decompile": (mechstat.decompile, ["unit"], "interchange"),
 }
 #: What a task doesn't offer must be refused, and nothing else may be.
 REFUSED = {

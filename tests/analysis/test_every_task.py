@@ -21,7 +21,9 @@ def test_the_table_covers_every_task_and_analysis():
 
 @pytest.mark.parametrize("norm_placement", ["pre", pytest.param("post", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("task_name", TASKS)
-@pytest.mark.parametrize("name", ANALYSES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name == "decompile" else name for name in ANALYSES]
+)
 def test_analysis(name, task_name, norm_placement):
     task, (analysis, coordinates, metric) = TASKS[task_name], ANALYSES[name]
     model = small_model(task, norm_placement)

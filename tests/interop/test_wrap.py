@@ -28,6 +28,7 @@ ANALYSES = {
     "ablate": {},
     "attribution_patch": {"counterfactual": SOURCE, "site": STREAM_SITES, "n_exact": 0},
     "compare": {"estimators": ["bayes"]},
+    "decompile": {"max_constants": 0},
     "direct_attribution": {},
     "evaluate": {},
     "explain": {"max_terms": 1},

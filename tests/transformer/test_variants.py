@@ -27,6 +27,7 @@ COMBINED = {
 }
 REFUSED = {
     "direct_attribution": ("output_logits_soft_cap", "caps its outputs"),
+    "decompile": ("window_size", "window of 4"),
     "explain": ("window_size", "window of 4"),
 }
 

@@ -95,7 +95,7 @@ class Teacher:
         for index, unit in enumerate(self._units):
             for layer, head in unit.heads:
                 chosen[layer, :, head] |= drawn == index
-        edits = {site: _Taking(z, chosen[site.layer]) for site, z in donated.items()}
+        edits = {site: Taking(z, chosen[site.layer]) for site, z in donated.items()}
         output = study.model.run(chunk.episodes, edits, queries=study.queries, trim=True)
         swaps = {gather: chosen[gather.heads[0].layer, :, gather.heads[0].head] for gather in self._listing.bound}
         return SwappedOutput(swaps, checked(output).float(), self._weights[drawn].float())
@@ -115,7 +115,7 @@ class Teacher:
 
 
 @dataclass(frozen=True, eq=False)
-class _Taking:
+class Taking:
     """An edit of `z` in which each episode takes other heads from its donor."""
 
     donated: Float[Tensor, "episode position head d_head"]

@@ -1,5 +1,6 @@
 """Is this program the model's algorithm?"""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -54,55 +55,78 @@ def verify(
         fit: First tune the constants, on other episodes, against the model's outputs, its swapped outputs and its
             patterns. `fitted` is then the tuned program, which is the one that is scored.
     """
-    study = Study("verify", model, task, Request(n, seed, episodes, queries, by), default_n=2048)
+    study = proof_study("verify", model, task, Request(n, seed, episodes, queries, by))
     require(isinstance(fit, bool), f"fit is True or False, not {fit!r}.")
-    clash = {"unit", "layer"} & set(study.grouping.by)
-    require(not clash, f"by={clash} would clash with a column of verify's own.")
     listing = listing_of(program)
+    patterns = ready_for(study, listing)
+    study.note_fresh_draws("The donors, and the episodes that constants are tuned on," if fit else "The donors")
+    keep_freed_memory()
+    if not fit:
+        return Proved(study, listing, patterns).result(None)
+    fitted, record = tuned(study, listing, patterns, TuningSettings())
+    return Proved(study, listing_of(fitted), patterns).result(fitted, tuning=record.model_dump(mode="json"))
+
+
+def proof_study(analysis: str, model: Subject, task: Task, request: Request) -> Study:
+    study = Study(analysis, model, task, request, default_n=2048)
+    clash = {"unit", "layer"} & set(study.grouping.by)
+    require(not clash, f"by={clash} would clash with a column of {analysis}'s own.")
+    return study
+
+
+def ready_for(study: Study, listing: Listing) -> HeadPatterns | None:
+    """Check the program against the model, and make the study's chunks small enough for both."""
     check_program(study, listing)
     patterns = HeadPatterns.of(study, listing)
     size = min(study.sample.chunk_size, chunk_size(listing, study.example, keep_scores=True))
     study.sample = replace(study.sample, chunk_size=size)
-    study.note_fresh_draws("The donors, and the episodes that constants are tuned on," if fit else "The donors")
-    keep_freed_memory()
-
-    fitted, of_tuning = None, {}
-    if fit:
-        fitted, record = tuned(study, listing, patterns, TuningSettings())
-        listing, of_tuning = listing_of(fitted), {"tuning": record.model_dump(mode="json")}
-    return proved(study, listing, patterns, fitted, **of_tuning)
+    return patterns
 
 
-def proved(
-    study: Study, listing: Listing, patterns: HeadPatterns | None, fitted: Program | None, **meta: Any
-) -> Result:
-    scoring = proof.Proof(study, listing, patterns)
-    scoring.run()
-    table = joined([scoring.tally.table()], ["unit"])
-    # Of two rows for `explained`, the later is the one that is kept.
-    scores = wording.Scores(joined([scoring.tally.pooled_table(), scoring.overall.pooled_table()], ["unit"]))
-    _add_notes(study, table)
+class Proved:
+    """A proof that has been run."""
 
-    verdict = " ".join([wording.verdict(scores, bool(listing.bound)), *wording.blame(scores, scoring.units)])
-    paragraphs = [
-        [text_of(listing).rstrip()],
-        [verdict],
-        [*wording.headline(scores, study.output.unit)],
-        [*wording.by_unit(scores, scoring.units)],
-    ]
-    if study.grouping.by:
-        paragraphs.append([*wording.by_group(table, study.grouping.by)])
-    return study.result(
-        table,
-        _charts(study.output.unit),
-        {"layers": scoring.by_layer.table(), FLOW.source: flow_table(listing)},
-        fitted=fitted,
-        summary="\n\n".join("\n".join(lines) for lines in paragraphs),
-        verdicts=[verdict],
-        program=text_of(listing),
-        n_constants=len(listing.constants),
-        **meta,
-    )
+    def __init__(self, study: Study, listing: Listing, patterns: HeadPatterns | None) -> None:
+        self._study, self._listing = study, listing
+        self._proof = scoring = proof.Proof(study, listing, patterns)
+        scoring.run()
+        self.units, self._table = scoring.units, joined([scoring.tally.table()], ["unit"])
+        # Of two rows for `explained`, the later is the one that is kept.
+        self.scores = wording.Scores(joined([scoring.tally.pooled_table(), scoring.overall.pooled_table()], ["unit"]))
+
+    def result(
+        self,
+        fitted: Program | None,
+        opening: str = "",
+        views: Mapping[str, Chart] | None = None,
+        data: Mapping[str, pd.DataFrame] | None = None,
+        **meta: Any,
+    ) -> Result:
+        """`opening` is said before the program. `views` and `data` are beside the proof's own."""
+        study, listing, scores = self._study, self._listing, self.scores
+        _add_notes(study, self._table)
+        verdict = " ".join([wording.verdict(scores, bool(listing.bound)), *wording.blame(scores, self.units)])
+        paragraphs = [
+            [text_of(listing).rstrip()],
+            [verdict],
+            [*wording.headline(scores, study.output.unit)],
+            [*wording.by_unit(scores, self.units)],
+        ]
+        if opening:
+            paragraphs.insert(0, [opening])
+        if study.grouping.by:
+            paragraphs.append([*wording.by_group(self._table, study.grouping.by)])
+        return study.result(
+            self._table,
+            {**_charts(study.output.unit), **(views or {})},
+            {"layers": self._proof.by_layer.table(), FLOW.source: flow_table(listing), **(data or {})},
+            fitted=fitted,
+            summary="\n\n".join("\n".join(lines) for lines in paragraphs),
+            verdicts=[opening, verdict] if opening else [verdict],
+            program=text_of(listing),
+            n_constants=len(listing.constants),
+            **meta,
+        )
 
 
 def _add_notes(study: Study, table: pd.DataFrame) -> None:

@@ -1,6 +1,7 @@
 """The proof in words."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
@@ -17,6 +18,8 @@ _MEANINGS = {
 }
 # Heads in no gather that together have less than this share of all effects get one line between them.
 _MINOR = 0.005
+# A unit with more than this share of all effects is part of the story.
+_MAJOR = 0.05
 # With `interchange` above this, no unit is worth blaming.
 _NEARLY_ALL = 0.99
 _MOST_GROUPS_SHOWN = 8
@@ -63,6 +66,35 @@ def blame(scores: Scores, units: Sequence[Unit]) -> Iterator[str]:
         place = f"gathers `{worst.gathers[0].names[0]}`" if worst.gathers else "is in no gather"
         share = missed[worst] / sum(missed.values())
         yield f"Of its error under swaps, {share:.0%} comes with swapping {worst.name}, which {place}."
+
+
+def warnings(scores: Scores, units: Sequence[Unit], has_learned: bool, budget: int) -> Iterator[str]:
+    """What a reader must know before a decompiled program."""
+    if not has_learned:
+        yield "The model does no better than a constant, so it has no algorithm to find. Read no meaning into this."
+    if scores.value(proof.EXPLAINED.name) < FITS:
+        yield f"No short program fits: the search found none within {budget} constants. This is the nearest."
+        if unwritten := [unit.name for unit in _major(scores, units) if not _is_written(scores, unit)]:
+            yield f"It couldn't write {listed(unwritten)}."
+
+
+def finding(scores: Scores, units: Sequence[Unit]) -> str:
+    """What the main gathers do, in words that leave out the heads' numbers and the constants, as two seeds may."""
+    kinds: dict[int, set[str]] = {}
+    for unit in _major(scores, units):
+        for gather in unit.gathers:
+            kinds.setdefault(gather.heads[0].layer, set()).add(re.sub(r"_\d+$", "", gather.names[0]))
+    layers = [f"layer {layer} gathers {listed(sorted(names))}" for layer, names in sorted(kinds.items())]
+    return "; ".join(layers) or "no gathers"
+
+
+def _major(scores: Scores, units: Sequence[Unit]) -> list[Unit]:
+    effects = {unit: scores.value(proof.EFFECT.name, unit.name) for unit in units}
+    return [unit for unit in units if effects[unit] > _MAJOR * sum(effects.values()) + NEGLIGIBLE]
+
+
+def _is_written(scores: Scores, unit: Unit) -> bool:
+    return scores.value(proof.SHARE.name, unit.name) >= FITS
 
 
 def headline(scores: Scores, unit_of_distance: str) -> Iterator[str]:

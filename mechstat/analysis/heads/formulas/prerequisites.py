@@ -74,6 +74,6 @@ def require_no_window(study: Study) -> None:
         width, ones = int(allowed[0, -1].sum()), torch.ones_like(allowed)
         if 1 < width < allowed.shape[-1] and torch.equal(allowed, ones.tril().triu(1 - width)):
             raise Unavailable(
-                f"Layer {layer} attends within a window of {width} positions, which formulas don't allow for. "
-                "Use episodes that fit in it."
+                f"Layer {layer} attends within a window of {width} positions, which formulas and programs "
+                "don't allow for. Use episodes that fit in it."
             )

@@ -1,0 +1,80 @@
+"""Write a model as a short program."""
+
+from itertools import count
+
+from mechstat.analysis.behaviour.adequacy import FITS
+from mechstat.analysis.decompile import curve, proof, wording
+from mechstat.analysis.decompile.author import Author
+from mechstat.analysis.decompile.limits import searchable_signature
+from mechstat.analysis.decompile.search.search import Search
+from mechstat.analysis.decompile.search.settings import SearchSettings
+from mechstat.analysis.decompile.search.teams import Survey
+from mechstat.analysis.decompile.verify import Proved, proof_study, ready_for
+from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.study import Request
+from mechstat.analysis.heads.formulas.prerequisites import skill
+from mechstat.core.episodes import Episodes
+from mechstat.core.errors import require, whole_number
+from mechstat.core.processor import flushing_denormals, keep_freed_memory
+from mechstat.core.progress import patient_bar
+from mechstat.core.task import Task
+from mechstat.programs.program import listing_of
+from mechstat.results.result import Result
+from mechstat.subject.subject import Subject
+
+#: Each round ranks its moves against a curvature of this size, squared.
+MOST_CONSTANTS = 1000
+
+
+@documented
+def decompile(
+    model: Subject,
+    task: Task,
+    max_constants: int | None = None,
+    *,
+    n: int | None = None,
+    seed: int = 0,
+    episodes: Episodes | None = None,
+    queries: Queries = None,
+    by: By = None,
+) -> Result:
+    """Write the model as a short program that needs no weights, and test that its gathers are the model's heads.
+
+    The result is `verify`'s, of the program in `fitted`, on episodes that the search never saw. `data["curve"]` has
+    the scores and the text of each size of program that was found. `seed` also seeds the search.
+
+    Args:
+        max_constants: Return the best program found with at most so many. By default it is the one at the curve's
+            knee, past which one more term removes under about 1% of what the scores miss.
+    """
+    study = proof_study("decompile", model, task, Request(n, seed, episodes, queries, by))
+    if max_constants is not None:
+        max_constants = whole_number("max_constants", max_constants)
+        require(max_constants <= MOST_CONSTANTS, f"max_constants={max_constants:,} is past {MOST_CONSTANTS:,}.")
+    signature, settings = searchable_signature(study), SearchSettings()
+    study.note_fresh_draws("The donors, and the episodes that the search saw,")
+    has_learned = skill(study, study.sample).beats_a_constant
+    keep_freed_memory()
+
+    with flushing_denormals():
+        survey, steps = Survey(study, signature, settings), count(1)
+        search = Search(survey, settings, max_constants)
+        with patient_bar("searching for a program", search.n_steps) as show:
+            found = search.found(lambda: show(next(steps)))
+    author = Author(survey, tells_stories=has_learned)
+    points = [curve.scored(study, author.program(each), each.trial.draft.size, settings) for each in found]
+    chosen = (curve.knee if max_constants is None else curve.best)(points, settings)
+
+    listing = listing_of(chosen.program)
+    proved = Proved(study, listing, ready_for(study, listing))
+    fits = proved.scores.value(proof.EXPLAINED.name) >= FITS
+    return proved.result(
+        chosen.program,
+        opening=" ".join(wording.warnings(proved.scores, proved.units, has_learned, search.budget)),
+        views={"curve": curve.CURVE},
+        data={"curve": curve.curve_table(points, chosen)},
+        finding=wording.finding(proved.scores, proved.units) if fits and has_learned else "no program",
+        max_constants=max_constants,
+        search=settings.model_dump(mode="json"),
+    )
