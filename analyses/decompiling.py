@@ -61,7 +61,9 @@ class Job(NamedTuple):
 
 JOBS = {
     "printed": [Job("bundled", *which) for which in PRINTED],
-    "budgets": [Job("bundled", *which, most, seed) for seed in (0, 1) for which, (most, *_) in BUDGETS.items()],
+    "budgets": [
+        Job("bundled", *which, most, seed) for seed in (0, 1) for which, (most, *_) in reversed(BUDGETS.items())
+    ],
     "random": [Job("random", "program", seed) for seed in range(20)],
     "gpt2s": [Job("gpt2", name, max_constants=30) for name in small_gpt2s.PUZZLES],
     "defaults": [Job("bundled", name) for name in zoo.names()],

@@ -79,19 +79,16 @@ class Largest(Puzzle):
         return prompts.max(1, keepdims=True)
 
 
-class Recall(Puzzle):
-    """The prompt's last symbol has come once before. The answer is the one that followed it then."""
+class Count(Puzzle):
+    """How many of the prompt's symbols are 0. It holds only the first three."""
 
-    n_symbols: int = 16
+    n_symbols: int = 10
 
     def prompts(self, n: int, rng: np.random.Generator) -> Symbols:
-        distinct = rng.random((n, self.n_symbols)).argsort(1)[:, : self.prompt_length - 1]
-        repeated = rng.integers(self.prompt_length - 2, size=(n, 1))
-        return np.concatenate([distinct, np.take_along_axis(distinct, repeated, 1)], 1)
+        return rng.integers(3, size=(n, self.prompt_length))
 
     def answers(self, prompts: Symbols) -> Symbols:
-        earlier = (prompts[:, :-1] == prompts[:, -1:]).argmax(1)[:, None]
-        return np.take_along_axis(prompts, earlier + 1, 1)
+        return (prompts == 0).sum(1, keepdims=True)
 
 
 #: Each task, with its model's layers, heads and steps of training.
@@ -100,10 +97,10 @@ PUZZLES = {
     "sort": (Sort(), 1, 2, 4000),
     "majority": (Majority(), 1, 2, 1500),
     "largest": (Largest(), 1, 2, 1500),
-    "recall": (Recall(), 2, 2, 3000),
+    "count": (Count(), 1, 2, 1000),
 }
 #: These played no part in the design of the search.
-UNSEEN = ("largest", "recall")
+UNSEEN = ("largest", "count")
 
 
 def trained(name: str) -> tuple[GPT2LMHeadModel, Puzzle]:

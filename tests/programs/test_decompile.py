@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -17,6 +18,21 @@ from mechstat.analysis.decompile.verify import proof_study
 from mechstat.analysis.engine.study import Request
 
 MARKOV = TASKS["markov"]
+
+
+class Copying(mechstat.Task):
+    """The answer is the token one or two back. The statistics' names differ only in a number."""
+
+    form: ClassVar = mechstat.Tokens(3, 10)
+    output: ClassVar = mechstat.Categorical(3)
+
+    def draw(self, n, rng):
+        tokens = rng.integers(3, size=(n, 10))
+        targets = np.where(rng.random((n, 10)) < 0.5, np.roll(tokens, 1, 1), np.roll(tokens, 2, 1))
+        return mechstat.Episodes({"tokens": tokens}, targets=targets)
+
+    def statistics(self):
+        return {f"lag_{k}": lambda episodes, k=k: torch.eye(3)[episodes.inputs["tokens"].roll(k, 1)] for k in (1, 2)}
 
 
 @cache
@@ -77,7 +93,7 @@ def test_an_untrained_model_gets_no_story():
     result = mechstat.decompile(small_model(MARKOV), MARKOV, n=32)
     assert result.meta["summary"].startswith("The model does no better than a constant")
     assert "tracks" not in result.meta["program"]
-    assert result.meta["finding"] == "no program"
+    assert result.meta["finding"] == "hasn't learned the task"
 
 
 @pytest.mark.usefixtures("quick_fits")
@@ -88,6 +104,17 @@ def test_where_nothing_fits_that_comes_first_with_the_heads():
     assert opening.startswith("No short program fits: the search found none within 0 constants.")
     assert "couldn't write L0H1 and L1H2" in opening
     assert result.fitted.n_constants == 0
+
+
+@pytest.mark.slow
+def test_episodes_that_the_program_misses_are_not_blamed_on_the_search():
+    task = KINDS["vectors"].task
+    source = program('mean = gather(x, heads="L0H0")', "output = mean[0] + 0.001 * x[1]", signature="Vectors(dim=3)")
+    model, far = mechstat.compile(source, task), task.sample(64)
+    far.inputs["x"][..., 1] *= 10_000
+    result = mechstat.decompile(model, task, episodes=far)
+    assert result.value("explained") < 0.8
+    assert "fits the model on the task's own episodes, but not on these." in result.meta["summary"].splitlines()[0]
 
 
 @pytest.mark.usefixtures("quick_fits")
@@ -167,12 +194,13 @@ def test_heads_that_share_a_job_are_merged_and_others_are_not():
 
 @pytest.mark.slow
 def test_across_says_which_models_have_the_same_program():
-    task = KINDS["tokens"].task
+    task = Copying()
     lines = [("back(1)", "L0H0"), ("back(1)", "L0H1"), ("back(2)", "L0H1")]
     sources = [
-        program(f'a = gather(token, score=6 * {term}, heads="{head}")', "output = 2 * a") for term, head in lines
+        program(f'a = gather(token, score=6 * {term}, heads="{head}")', "output = 1.2 * a") for term, head in lines
     ]
-    result = mechstat.across(mechstat.decompile, [mechstat.compile(source, task) for source in sources], task, n=64)
+    models = {str(index): mechstat.compile(source, task) for index, source in enumerate(sources)}
+    result = mechstat.across(mechstat.decompile, models, task, n=64)
     first, second, third = result.meta["findings"].values()
     assert first == second == "layer 0 gathers previous_token"
     assert third == "layer 0 gathers token_2_back"

@@ -18,12 +18,23 @@ from mechstat.analysis.decompile.search import growing
 from mechstat.analysis.decompile.search.descent import descended, slope_of
 from mechstat.analysis.decompile.search.draft import Draft
 from mechstat.analysis.decompile.search.drills import Coach, partners
-from mechstat.analysis.decompile.search.expressions import Expr, depth_of, gathered, given, pair, relation
+from mechstat.analysis.decompile.search.expressions import (
+    Expr,
+    coordinate,
+    depth_of,
+    gathered,
+    given,
+    pair,
+    proposed_sum,
+    relation,
+    shift,
+)
 from mechstat.analysis.decompile.search.loss import Loss
 from mechstat.analysis.decompile.search.moves import AddToScore, Bend, Gate, Mix
 from mechstat.analysis.decompile.search.offers import Menu, uses_in
 from mechstat.analysis.decompile.search.pool import pools_of
 from mechstat.analysis.decompile.search.pruning import Pruner, Quota
+from mechstat.analysis.decompile.search.rewriting import opened
 from mechstat.analysis.decompile.search.rounding import rounded
 from mechstat.analysis.decompile.search.scales import Scales
 from mechstat.analysis.decompile.search.teams import Survey
@@ -81,7 +92,7 @@ def random_draft(kind, seed):
                 move = alike[rng.integers(len(alike))]
                 if wanted is AddToScore or move.use.expr in draft.stages:
                     changed = move.applied(draft, 0.3 * rng.uniform(0.5, 1) * move.reach(Scales(draft, bench.drill)))
-                    is_tame = changed.is_sound and bench.mean_loss(changed) < 1e3
+                    is_tame = changed.is_sound and Trial(changed, bench.drill).output.abs().max() < 1e3
                     draft = changed if is_tame and (draft.slots or wanted is Mix) else draft
     return draft
 
@@ -169,6 +180,52 @@ def test_pruning_cuts_an_idle_term_and_keeps_a_saturated_score(idle):
     slope = slope_of(padded, bench.loss, [bench.drill], 2, np.random.default_rng(0))
     pruned = Pruner(padded, bench.loss, [bench.drill], slope, Quota()).pruned(price=0.01)
     assert set(pruned.slots) == set(draft.slots)
+
+
+def labels_of_two_gathers(first_score, second_score):
+    """The second gathers what the first has."""
+    bench, _ = induction()
+    (first, second), token = bench.empty.scores, given("token", 3)
+    draft = bench.empty.with_terms(first, first_score).with_terms(second, second_score)
+    draft = draft.with_terms(draft.output, {gathered(second, gathered(first, token)): 2.0})
+    return list(labels_of(Trial(draft, bench.drill.clean()), {}).values())[:2]
+
+
+def back(offset):
+    return {pair(related=relation("back", offset)): 20.0}
+
+
+def test_a_chain_of_gathers_is_named_for_all_its_steps():
+    assert [label.name for label in labels_of_two_gathers(back(1), back(1))] == [
+        "previous_token",
+        "previous_previous_token",
+    ]
+
+
+def test_a_source_that_most_positions_lack_is_not_claimed_for_them():
+    far, near = labels_of_two_gathers(back(7), back(2))
+    assert far.comment == "100% of the weight is 7 back, where there is one"
+    assert near.comment == "100% of the weight is 2 back"
+
+
+def test_a_score_is_called_a_match_only_if_it_reads_the_inputs():
+    by_position = {pair(source=given("position")): 0.1}
+    by_token = {pair(coordinate(given("token", 3), 0), related=relation("distance")): -0.5}
+    assert [label.name for label in labels_of_two_gathers(by_position, by_token)] == ["pooled_token", "matched_token"]
+
+
+def test_no_comment_favours_both_the_near_and_the_far():
+    near = {pair(related=relation("log distance")): -1.5}
+    both, one = labels_of_two_gathers(near | {pair(related=relation("distance")): 0.3}, near)
+    assert (both.comment, one.comment) == ("", "favours sources that are near")
+
+
+def test_tidying_never_spreads_one_constant_over_several_terms():
+    bench, draft = induction()
+    scaled = proposed_sum((2.5, given("token", 3)))
+    terms = {scaled: 1.0, gathered(draft.scores[0], scaled): 1.0, shift(scaled, 1): -1.0}
+    draft = opened(draft.with_terms(bench.empty.output, terms))
+    assert simplified(draft).n_constants == draft.n_constants == 2
 
 
 def test_rounding_shortens_the_constants_at_next_to_no_cost():

@@ -9,6 +9,7 @@ import pandas as pd
 
 from mechstat.analysis.behaviour.adequacy import FITS
 from mechstat.analysis.decompile import proof
+from mechstat.analysis.decompile.author import Author
 from mechstat.analysis.decompile.search.settings import SearchSettings
 from mechstat.analysis.decompile.wording import Scores
 from mechstat.analysis.engine.study import Request, Study
@@ -21,6 +22,8 @@ _METRICS = (proof.EXPLAINED.name, proof.INTERCHANGE.name, proof.BY_LAYER.name)
 _FEWEST_EPISODES = 32
 # Twice the size must remove 2% of what is missed, even where the constants are there to spend.
 _NEARLY_FREE = 0.03
+# A gather with a lower share than this is marked as doubtful.
+_LITTLE = 0.2
 
 CURVE = Chart(
     kind="lines",
@@ -36,10 +39,15 @@ CURVE = Chart(
 
 
 class Point(NamedTuple):
+    author: Author
     program: Program
     #: Of its constants and its operations together.
     size: float
     scores: pd.DataFrame
+
+    @property
+    def fits(self) -> bool:
+        return Scores(self.scores).value(proof.EXPLAINED.name) >= FITS
 
     def missed(self, settings: SearchSettings) -> float:
         """What the three scores miss, weighted as in the search. One that is undefined misses nothing."""
@@ -48,9 +56,9 @@ class Point(NamedTuple):
         return settings.good_enough + sum(part for part in parts if not math.isnan(part))
 
 
-def scored(study: Study, program: Program, size: float, settings: SearchSettings) -> Point:
+def scored(study: Study, author: Author, size: float, settings: SearchSettings) -> Point:
     """On episodes of its own, so that choosing by these scores can't flatter the proof's."""
-    queries, listing = study.grouping.queries, listing_of(program)
+    queries, listing = study.grouping.queries, listing_of(author.program())
     n = max(_FEWEST_EPISODES, round(settings.episodes_per_size / math.sqrt(len(queries))))
     seed = int(rng_for(study.sample.seed, "curve").integers(2**31))
     own = Study(study.analysis, study.model, study.task, Request(n, seed, queries=queries), default_n=n)
@@ -58,21 +66,22 @@ def scored(study: Study, program: Program, size: float, settings: SearchSettings
     scoring = proof.Proof(own, listing, None)
     scoring.run()
     table = scoring.tally.table()
-    return Point(program, size, table[table["metric"].isin(_METRICS)])
+    shares = {unit.heads: Scores(table).value(proof.SHARE.name, unit.name) for unit in scoring.units}
+    program = author.program(doubted=[heads for heads, share in shares.items() if share < _LITTLE])
+    return Point(author, program, size, table[table["metric"].isin(_METRICS)])
 
 
 def best(points: Sequence[Point], settings: SearchSettings) -> Point:
     """Of two that are all but as good, the smaller."""
-    return min(points, key=lambda point: point.missed(settings) * (1 + point.size) ** _NEARLY_FREE)
+    fitting = [point for point in points if point.fits] or points
+    return min(fitting, key=lambda point: point.missed(settings) * (1 + point.size) ** _NEARLY_FREE)
 
 
 def knee(points: Sequence[Point], settings: SearchSettings) -> Point:
-    fitting = [point for point in points if Scores(point.scores).value(proof.EXPLAINED.name) >= FITS]
-    if not fitting:
-        return best(points, settings)
-    return min(
-        fitting, key=lambda point: (point.missed(settings) + settings.slight) * math.exp(settings.knee * point.size)
-    )
+    def cost(point: Point) -> float:
+        return math.log(point.missed(settings) + settings.slight) + settings.knee * point.size
+
+    return min((point for point in points if point.fits), key=cost, default=best(points, settings))
 
 
 def curve_table(points: Sequence[Point], chosen: Point) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from mechstat.analysis.decompile.limits import searchable_signature
 from mechstat.analysis.decompile.search.search import Search
 from mechstat.analysis.decompile.search.settings import SearchSettings
 from mechstat.analysis.decompile.search.teams import Survey
+from mechstat.analysis.decompile.tracking import Tracker
 from mechstat.analysis.decompile.verify import Proved, proof_study, ready_for
 from mechstat.analysis.engine.documented import documented
 from mechstat.analysis.engine.grouping import By, Queries
@@ -55,26 +56,33 @@ def decompile(
     signature, settings = searchable_signature(study), SearchSettings()
     study.note_fresh_draws("The donors, and the episodes that the search saw,")
     has_learned = skill(study, study.sample).beats_a_constant
+    # A statistic that fails should do so before the search, and not after it.
+    tracker = Tracker(study, with_statistics=has_learned)
     keep_freed_memory()
 
     with flushing_denormals():
-        survey, steps = Survey(study, signature, settings), count(1)
-        search = Search(survey, settings, max_constants)
+        search, steps = Search(Survey(study, signature, settings), settings, max_constants), count(1)
         with patient_bar("searching for a program", search.n_steps) as show:
             found = search.found(lambda: show(next(steps)))
-    author = Author(survey, tells_stories=has_learned)
-    points = [curve.scored(study, author.program(each), each.trial.draft.size, settings) for each in found]
+    points = [curve.scored(study, Author(each, signature, tracker), each.trial.draft.size, settings) for each in found]
     chosen = (curve.knee if max_constants is None else curve.best)(points, settings)
 
     listing = listing_of(chosen.program)
     proved = Proved(study, listing, ready_for(study, listing))
-    fits = proved.scores.value(proof.EXPLAINED.name) >= FITS
+    scores, units, warnings = proved.scores, proved.units, []
+    finding = wording.finding(scores, units, chosen.author.kinds())
+    if scores.value(proof.EXPLAINED.name) < FITS:
+        is_elsewhere = chosen.fits and episodes is not None
+        warnings.append(wording.FITS_ELSEWHERE if is_elsewhere else wording.no_fit(scores, units, max_constants))
+        finding = "no short program"
+    if not has_learned:
+        warnings, finding = [wording.UNLEARNED, *warnings], "hasn't learned the task"
     return proved.result(
         chosen.program,
-        opening=" ".join(wording.warnings(proved.scores, proved.units, has_learned, search.budget)),
+        opening=" ".join(warnings),
         views={"curve": curve.CURVE},
         data={"curve": curve.curve_table(points, chosen)},
-        finding=wording.finding(proved.scores, proved.units) if fits and has_learned else "no program",
+        finding=finding,
         max_constants=max_constants,
         search=settings.model_dump(mode="json"),
     )

@@ -7,7 +7,7 @@ from mechstat.core.errors import Unavailable
 from mechstat.programs.signature import Signature
 
 #: The search's cost grows with each of these.
-MOST = {"layers": 12, "heads in all": 128, "positions": 1024, "numbers in an input or the output": 512}
+MOST = {"layers": 12, "heads in all": 256, "positions": 1024, "numbers in an input or the output": 512}
 
 
 def searchable_signature(study: Study) -> Signature:

@@ -1,13 +1,15 @@
 """Names and comments for a draft's variables. Each says what the line does, or what the variable was seen to track."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain, count
+from string import ascii_lowercase
 
 from mechstat.analysis.decompile.search.draft import Slot
-from mechstat.analysis.decompile.search.expressions import FIRST, ONE, Expr
+from mechstat.analysis.decompile.search.expressions import FIRST, ONE, Expr, relation
 from mechstat.analysis.decompile.search.scales import Scales
 from mechstat.analysis.decompile.search.trial import Trial
 from mechstat.analysis.decompile.search.writing import Label, named_in
-from mechstat.analysis.decompile.tracking import Tracked
+from mechstat.analysis.decompile.tracking import Seen, Tracked
 from mechstat.programs.listing import OUTPUT
 
 # A gather is named for one source if that has this much of its weight.
@@ -17,6 +19,7 @@ _NAMED_FOR = 0.85
 # In R², how much better than its parts a variable must track a statistic for that to be said again.
 _BETTER = 0.1
 _MOST_CLAUSES = 2
+_DATA = ("token", "x", "y", "label")
 _OF_FUNCTIONS = {
     "log": "log_{}",
     "tanh": "squashed_{}",
@@ -30,35 +33,47 @@ _OF_FUNCTIONS = {
 }
 
 
-def labels_of(trial: Trial, tracked: Mapping[Expr, Tracked]) -> dict[Expr, Label]:
+def labels_of(trial: Trial, seen: Mapping[Expr, Seen]) -> dict[Expr, Label]:
     """For each of `named_in(trial.draft)`, in that order."""
-    namer = _Namer(trial)
-    for expr in named_in(trial.draft):
-        namer.add(expr, tracked.get(expr))
-    return namer.labels
+    return _Namer(trial, seen).labels
+
+
+def stems_of(trial: Trial) -> dict[Expr, str]:
+    """The names by structure alone, before any is told apart from another."""
+    return _Namer(trial, {}).stems
 
 
 class _Namer:
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, seen: Mapping[Expr, Seen]) -> None:
         self._trial, self._draft = trial, trial.draft
         self._sizes = Scales(trial.draft, trial.drill).of_terms()
         self._tracked: dict[Expr, Tracked] = {}
         self.labels: dict[Expr, Label] = {}
+        self.stems: dict[Expr, str] = {}
+        for expr in named_in(trial.draft):
+            self.labels[expr] = self._label(expr, seen.get(expr))
 
-    def add(self, expr: Expr, tracked: Tracked | None) -> None:
-        if expr == self._draft.output:
-            self.labels[expr] = Label(OUTPUT)
-            return
+    def _label(self, expr: Expr, seen: Seen | None) -> Label:
         stem, comment = self._of_gather(expr) if expr.operation == "gathered" else self._of_map(expr)
-        if tracked and self._is_news(expr, tracked):
-            self._tracked[expr] = tracked
-            if tracked.r_squared >= _NAMED_FOR and tracked.name.isidentifier():
-                stem = f"like_{tracked.name}"
+        self.stems[expr] = stem
+        if expr == self._draft.output:
+            return Label(OUTPUT, comment)
+        if seen and seen.tracked and self._is_news(expr, seen.tracked):
+            self._tracked[expr] = tracked = seen.tracked
+            is_named_for_it = tracked.r_squared >= _NAMED_FOR and tracked.name.isidentifier()
+            name = self._unused(f"like_{tracked.name}" if is_named_for_it else stem)
+            return Label(name, comment, f"{name} {tracked.sentence}")
+        if seen and expr.width == 1 and expr.operation != "gathered" and not comment:
+            is_only_at_queries = self._draft.stages[expr] == self._draft.last_stage
+            low, high = (float(f"{end:.2g}") for end in (seen.usual_at_queries if is_only_at_queries else seen.usual))
+            comment = f"mostly {low:zg} to {high:zg}"
+        return Label(self._unused(stem), comment)
+
+    def _unused(self, stem: str) -> str:
+        """Repeats get letters, since a number would read as an offset or an order."""
         taken = {label.name for label in self.labels.values()}
-        name = next(name for name in (stem, *(f"{stem}_{n}" for n in range(2, len(taken) + 3))) if name not in taken)
-        self.labels[expr] = Label(
-            name, comment, f"{name} {tracked.sentence}" if tracked and expr in self._tracked else ""
-        )
+        suffixes = (f"_{letter * length}" for length in count(1) for letter in ascii_lowercase[1:])
+        return next(stem + suffix for suffix in chain([""], suffixes) if stem + suffix not in taken)
 
     def _is_news(self, expr: Expr, tracked: Tracked) -> bool:
         """It isn't, if the variable only inherits the statistic from one that it is made of."""
@@ -73,24 +88,29 @@ class _Namer:
         if not terms:
             return f"mean_{noun}", "the mean so far" if self._trial.drill.causal else "the mean of all positions"
         for term in terms:
-            if (share := self._share_of_weight(score, term)) >= _NEARLY_ALL:
-                stem, place = _place(term)
-                return stem.format(noun), f"{share:.0%} of the weight is {place}"
-        clauses = list(dict.fromkeys(self._clauses(score)))[:_MOST_CLAUSES]
-        is_by_content = any(term.arguments[1] not in (ONE, *FIRST) for term in terms)
-        comment = f"favours sources {', and '.join(clauses)}" if clauses else ""
+            share, reach = self._share_of_weight(score, term)
+            if share >= _NEARLY_ALL:
+                (stem, place), caveat = _place(term), "" if reach >= _NEARLY_ALL else ", where there is one"
+                # What a gather has fetched keeps that in its name, or two steps back would read as one.
+                carried = self.stems[value] if value.operation == "gathered" else noun
+                return stem.format(carried), f"{share:.0%} of the weight is {place}{caveat}"
+        clauses = list(dict.fromkeys(self._clauses(score)))
+        if {"that are far", "that are near"} <= set(clauses):
+            clauses = [clause for clause in clauses if not clause.startswith("that are")]
+        is_by_content = any(part.details[0] in _DATA for part in self._draft.below(score) if part.operation == "given")
+        comment = f"favours sources {', and '.join(clauses[:_MOST_CLAUSES])}" if clauses else ""
         return f"{'matched' if is_by_content else 'pooled'}_{noun}", comment
 
-    def _share_of_weight(self, score: Expr, term: Expr) -> float:
-        """On the one source that the term singles out, where there is one. 0 for other terms."""
+    def _share_of_weight(self, score: Expr, term: Expr) -> tuple[float, float]:
+        """On the one source that the term singles out, and the share of destinations that have such a source."""
         _, source, related = term.arguments
         weights = self._trial.score(score)[0].softmax(-1).mean(0)
         if source in FIRST:
-            return float(weights[:, 0].mean())
+            return float(weights[:, 0].mean()), 1.0
         if related == ONE or related.details[0] not in ("back", "mirror"):
-            return 0.0
-        picked = self._trial.related(related, score)
-        return float((weights * picked).sum() / picked.sum().clamp_min(1))
+            return 0.0, 0.0
+        picked = self._trial.related(related, score) * self._trial.related(relation("visible"), score)
+        return float((weights * picked).sum() / picked.sum().clamp_min(1)), float(picked.sum() / len(picked))
 
     def _clauses(self, score: Expr) -> Iterator[str]:
         """What each term does, all else being equal, for those that can be said in words. The strongest come first."""
@@ -116,6 +136,8 @@ class _Namer:
         return float((self._trial.score(score).softmax(-1) - without.score(score).softmax(-1)).abs().mean())
 
     def _of_map(self, expr: Expr) -> tuple[str, str]:
+        if expr == self._draft.output:
+            return OUTPUT, ""
         noun, parts = self._noun(expr), self._draft.parts_of(expr)
         match expr.operation:
             case "dot" if parts[0] == parts[1]:
@@ -137,7 +159,7 @@ class _Namer:
         """What it is mainly made of."""
         parts = self._draft.parts_of(expr)
         match expr.operation:
-            case "given" if expr.details[0] in ("token", "x", "y", "label"):
+            case "given" if expr.details[0] in _DATA:
                 return str(expr.details[0])
             case "given" | "at":
                 return "place"

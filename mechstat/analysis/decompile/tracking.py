@@ -1,6 +1,11 @@
-"""Which of the task's statistics each variable of a program tracks. They name a variable, and never feed one."""
+"""What is seen of a program's variables: their usual range, and which of the task's statistics they track.
 
-from collections.abc import Iterator, Mapping
+A statistic may name a variable, and never feeds one.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,12 +15,14 @@ from torch import Tensor
 from mechstat.analysis.engine.study import Study
 from mechstat.core.descriptions import description_of
 from mechstat.core.episodes import concatenate
-from mechstat.programs.program import Program
+from mechstat.programs.program import Program, listing_of
+from mechstat.programs.running import chunk_size
 
 AtQueries = Float[Tensor, "episode query width"]
 
-_QUERIES, _FEWEST_EPISODES = 2048, 128
-_LEAST_R_SQUARED = 0.5
+_QUERIES, _FEWEST_EPISODES, _MOST_QUERIES_OF_AN_EPISODE = 2048, 128, 32
+# The R² from which a variable is said to track a statistic.
+_LEAST = 0.5
 # A statistic wider than this could hold a variable without being what the variable is about.
 _WIDEST = 32
 _RIDGE = 1e-6
@@ -28,24 +35,41 @@ class Tracked(NamedTuple):
     sentence: str
 
 
-class Tracker:
-    def __init__(self, study: Study) -> None:
-        self._study = study
-        n = max(_FEWEST_EPISODES, _QUERIES // len(study.grouping.queries))
-        self._episodes = concatenate([chunk.episodes for chunk in study.sample.for_fitting(n, "naming")])
-        self._statistics = list(self._of_the_task())
+class Seen(NamedTuple):
+    tracked: Tracked | None
+    #: The 10th and 90th percentiles, at the queries and at all positions.
+    usual_at_queries: tuple[float, float]
+    usual: tuple[float, float]
 
-    def tracked(self, program: Program) -> Mapping[str, Tracked]:
-        """By name, for each variable that some statistic predicts well at the queries."""
-        found = {}
-        for variable, values in program.variables(self._episodes).items():
-            at_queries = values[:, self._study.query_positions]
-            fits = [(r_squared(known, at_queries), name, words) for name, words, known in self._statistics]
-            best, name, words = max(fits, default=(0.0, "", ""))
-            if best >= _LEAST_R_SQUARED:
-                where = " at the query" if at_queries.shape[1] == 1 else ""
-                found[variable] = Tracked(name, best, f"tracks {words}{where}, R² {min(best, 0.99):.2f}")
-        return found
+
+class Tracker:
+    def __init__(self, study: Study, with_statistics: bool) -> None:
+        self._study, n_queries = study, len(study.grouping.queries)
+        self._watched = slice(None, None, math.ceil(n_queries / _MOST_QUERIES_OF_AN_EPISODE))
+        n = max(_FEWEST_EPISODES, _QUERIES // n_queries)
+        self._episodes = concatenate([chunk.episodes for chunk in study.sample.for_fitting(n, "naming")])
+        self._statistics = list(self._of_the_task()) if with_statistics else []
+
+    def seen(self, program: Program) -> dict[str, Seen]:
+        """By the variables' names."""
+        positions, n = self._study.query_positions[self._watched], len(self._episodes)
+        size = chunk_size(listing_of(program), self._episodes)
+        at_queries, everywhere = defaultdict(list), defaultdict(list)
+        for start in range(0, n, size):
+            for name, values in program.variables(self._episodes[start : start + size]).items():
+                at_queries[name].append(values[:, positions])
+                everywhere[name].append(values[..., 0])
+        joined = {name: torch.cat(parts) for name, parts in at_queries.items()}
+        return {
+            name: Seen(self._tracked(values), _usual(values[..., 0]), _usual(torch.cat(everywhere[name])))
+            for name, values in joined.items()
+        }
+
+    def _tracked(self, values: AtQueries) -> Tracked | None:
+        fits = [(r_squared(known, values), name, words) for name, words, known in self._statistics]
+        best, name, words = max(fits, default=(0.0, "", ""))
+        where = " at the query" if values.shape[1] == 1 else ""
+        return Tracked(name, best, f"tracks {words}{where}, R² {min(best, 0.99):.2f}") if best >= _LEAST else None
 
     def _of_the_task(self) -> Iterator[tuple[str, str, AtQueries]]:
         study, n_queries = self._study, len(self._study.grouping.queries)
@@ -54,7 +78,7 @@ class Tracker:
             values = study.at_queries(values) if values.ndim == 3 else values.reshape(len(values), 1, -1)
             if values.shape[-1] > _WIDEST:
                 continue
-            values = values.expand(-1, n_queries, -1)
+            values = values.expand(-1, n_queries, -1)[:, self._watched]
             meaning = description_of(statistic).partition(". ")[0].rstrip(".")
             words = f"{name} ({meaning[0].lower()}{meaning[1:]})" if meaning else name
             yield name, words, values
@@ -62,6 +86,11 @@ class Tracker:
             if values.shape[-1] > 1 and (values >= 0).all() and totals.std() > _RIDGE:
                 # A softmax gathers shares, and not counts.
                 yield name, f"the shares of {words}", values / totals.clamp_min(_RIDGE)
+
+
+def _usual(values: Float[Tensor, "episode position"]) -> tuple[float, float]:
+    low, high = values.nanquantile(torch.tensor([0.1, 0.9], dtype=values.dtype)).tolist()
+    return low, high
 
 
 def r_squared(known: AtQueries, variable: AtQueries) -> float:

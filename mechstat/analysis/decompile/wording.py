@@ -1,16 +1,18 @@
 """The proof in words."""
 
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
 from mechstat.analysis.behaviour.adequacy import FITS, NEGLIGIBLE, how_little
 from mechstat.analysis.decompile import proof
 from mechstat.analysis.decompile.units import Unit
+from mechstat.core.heads import Head
 from mechstat.results.text import label, listed, with_interval
 
+UNLEARNED = "The model does no better than a constant on this task, so read no algorithm into this program."
+FITS_ELSEWHERE = "The program fits the model on the task's own episodes, but not on these."
 _MEANINGS = {
     proof.EXPLAINED.name: "of how the model's output varies",
     proof.INTERCHANGE.name: "of what swapping one unit does",
@@ -68,23 +70,22 @@ def blame(scores: Scores, units: Sequence[Unit]) -> Iterator[str]:
         yield f"Of its error under swaps, {share:.0%} comes with swapping {worst.name}, which {place}."
 
 
-def warnings(scores: Scores, units: Sequence[Unit], has_learned: bool, budget: int) -> Iterator[str]:
-    """What a reader must know before a decompiled program."""
-    if not has_learned:
-        yield "The model does no better than a constant, so it has no algorithm to find. Read no meaning into this."
-    if scores.value(proof.EXPLAINED.name) < FITS:
-        yield f"No short program fits: the search found none within {budget} constants. This is the nearest."
-        if unwritten := [unit.name for unit in _major(scores, units) if not _is_written(scores, unit)]:
-            yield f"It couldn't write {listed(unwritten)}."
+def no_fit(scores: Scores, units: Sequence[Unit], max_constants: int | None) -> str:
+    if max_constants is None:
+        opening = "No short program fits. This is the nearest, and max_constants= searches among longer ones."
+    else:
+        opening = f"No short program fits: the search found none within {max_constants} constants. This is the nearest."
+    unwritten = [unit.name for unit in _major(scores, units) if not _is_written(scores, unit)]
+    return f"{opening} It couldn't write {listed(unwritten)}." if unwritten else opening
 
 
-def finding(scores: Scores, units: Sequence[Unit]) -> str:
-    """What the main gathers do, in words that leave out the heads' numbers and the constants, as two seeds may."""
-    kinds: dict[int, set[str]] = {}
+def finding(scores: Scores, units: Sequence[Unit], kinds: Mapping[tuple[Head, ...], set[str]]) -> str:
+    """What the main gathers fetch, in words that two seeds may share."""
+    by_layer: dict[int, set[str]] = {}
     for unit in _major(scores, units):
-        for gather in unit.gathers:
-            kinds.setdefault(gather.heads[0].layer, set()).add(re.sub(r"_\d+$", "", gather.names[0]))
-    layers = [f"layer {layer} gathers {listed(sorted(names))}" for layer, names in sorted(kinds.items())]
+        if unit.gathers:
+            by_layer.setdefault(unit.heads[0].layer, set()).update(kinds[unit.heads])
+    layers = [f"layer {layer} gathers {listed(sorted(names))}" for layer, names in sorted(by_layer.items())]
     return "; ".join(layers) or "no gathers"
 
 

@@ -19,6 +19,8 @@ _SIZES |= dict.fromkeys(_MAPS, 0.5)
 # A log always comes with a floor, which is charged for.
 _SIZES["log"] = 0.1
 _CHARGE_FOR_DEPTH = 0.5
+# A program's text may be nested only so deep, and each term of a sum is a level.
+_MOST_TERMS = 64
 SIZE_OF_A_CONSTANT, _SIZE_OF_A_MASK = 0.5, 1.0
 #: For each function that needs one, the argument that must be positive.
 _NEEDS_POSITIVE = {"log": 0, "rsqrt": 0, "above": 1, "below": 1}
@@ -211,7 +213,13 @@ class Draft:
             return False
         in_time = all(self.level(expr) <= stage for expr, stage in stages.items())
         none_empty = all(self.sums[expr] for expr in stages if expr.operation == "sum" and expr != self.output)
-        return in_time and none_empty and all(self.sign(expr) == Sign.POSITIVE for expr in self._needed_positive())
+        none_long = all(len(terms) <= _MOST_TERMS for terms in self.sums.values())
+        return (
+            in_time
+            and none_empty
+            and none_long
+            and all(self.sign(expr) == Sign.POSITIVE for expr in self._needed_positive())
+        )
 
     def _needed_positive(self) -> Iterator[Expr]:
         for expr in self.everything:

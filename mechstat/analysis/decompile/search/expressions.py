@@ -76,10 +76,6 @@ def depth_of(score: Expr) -> int:
     return int(score.details[0])
 
 
-def team_of(score: Expr) -> int:
-    return int(score.details[1])
-
-
 def pair(dest: Expr = ONE, source: Expr = ONE, related: Expr = ONE) -> Expr:
     """A term of a score: dot(dest, source) times the relation."""
     return Expr("pair", (dest, source, related), 1)
@@ -89,10 +85,10 @@ def gathered(score: Expr, value: Expr) -> Expr:
     return Expr("gathered", (score, value), value.width)
 
 
-def proposed_sum(*terms: tuple[float, Expr]) -> Expr:
+def proposed_sum(*terms: tuple[float, Expr], digits: int = 3) -> Expr:
     """A sum that carries its own first constants. It becomes one of the draft's sums when it is adopted."""
     constants, arguments = zip(*terms, strict=True)
-    return Expr("proposed", arguments, arguments[0].width, tuple(float(f"{each:.3g}") for each in constants))
+    return Expr("proposed", arguments, arguments[0].width, tuple(float(f"{each:.{digits}g}") for each in constants))
 
 
 def product(a: Expr, b: Expr) -> Expr:

@@ -10,7 +10,6 @@ import torch
 
 from mechstat.analysis.decompile.search.draft import Draft
 from mechstat.analysis.decompile.search.expressions import Expr, depth_of
-from mechstat.analysis.decompile.search.pruning import Quota
 from mechstat.analysis.decompile.search.settings import SearchSettings
 from mechstat.analysis.decompile.search.teams import Heads, Survey, Team
 from mechstat.analysis.decompile.search.tidying import simplified
@@ -18,6 +17,8 @@ from mechstat.analysis.decompile.search.trial import Trial
 from mechstat.analysis.decompile.search.workshop import Workshop
 
 _LEAST_ROOM = 14
+# The proof measures a merged pattern on other episodes, and must find the same.
+_MARGIN = 0.01
 # The largest drafts are the ones that get chosen, and few can be shrunk far without a search of their own.
 _N_POLISHED, _MOST_SHRUNK = 2, 2
 
@@ -61,6 +62,9 @@ class Search:
         by_size: dict[int, Draft] = {}
         for index, draft in enumerate(drafts[: settings.n_sizes]):
             short = self._workshop.rounded(self._workshop.polished(draft) if index < _N_POLISHED else draft)
+            if short.n_constants > self.budget:
+                # Tidying can spread one constant over several terms.
+                short = self._workshop.rounded(drafts[0])
             by_size.setdefault(short.n_constants, short)
             advance()
         return [self._bound(draft) for draft in by_size.values()]
@@ -125,13 +129,13 @@ class Search:
 
     def _smaller(self, draft: Draft, count: int) -> Iterator[Draft]:
         for _ in range(min(count, _MOST_SHRUNK)):
-            draft = self._workshop.shrunk(draft, Quota(math.inf, self._settings.shrinkage * draft.size))
+            draft = self._workshop.shrunk(draft, self._settings.shrinkage * draft.size)
             yield draft
 
     def _bound(self, draft: Draft) -> Found:
         """A gather that has lost its hold on a merged pattern claims only the strongest of those heads."""
         heads = {team.score: team.heads for team in self._survey.teams}
-        for team in self._workshop.loose_teams(draft):
+        for team in self._workshop.loose_teams(draft, _MARGIN):
             heads[team.score] = (max(team.heads, key=self._survey.effect_of),)
         return Found(self._workshop.sample_trial(draft), heads)
 

@@ -65,8 +65,10 @@ def _simpler(draft: Draft) -> Draft | None:
                 return inlined
         if len(terms) == 1:
             [(term, scale)] = terms.items()
-            if (rescaled := _rescaled(draft, expr, scale)) is not None:
-                return substituted(rescaled, Use(expr, 0), term)
+            if (rescaled := draft if scale == 1 else _rescaled(draft, expr, scale)) is not None:
+                plain = substituted(rescaled, Use(expr, 0), term)
+                if plain.n_constants <= draft.n_constants:
+                    return plain
     return None
 
 
@@ -84,7 +86,7 @@ def _as_constant(draft: Draft, expr: Expr) -> Expr | None:
     if list(terms) != [everywhere]:
         return None
     # A sum may not be empty, so one that should be 0 is left for pruning to find.
-    return proposed_sum((_OF_A_NUMBER[expr.operation](terms[everywhere]) or 1e-9, everywhere))
+    return proposed_sum((_OF_A_NUMBER[expr.operation](terms[everywhere]) or 1e-9, everywhere), digits=12)
 
 
 def _leader(draft: Draft, owner: Expr, magnitudes: Mapping[Slot, float]) -> Expr:

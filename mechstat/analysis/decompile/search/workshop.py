@@ -33,7 +33,7 @@ _HOPE = 0.6
 # The strides of tuning.
 _AFTER_GROWING, _AFTER_PRUNING, _POLISHING = (1, 1, 0.8, 0.5), (0.8, 0.4), (0.8, 0.6, 0.4, 0.3)
 # Where a merged team's pattern is near the least that is allowed, its weight is multiplied by this.
-_MARGIN, _TIGHTENING, _MOST_TIGHTENINGS, _TIGHTEST = 0.03, 3.0, 2, 100.0
+_MARGIN, _TIGHTENING, _MOST_TIGHTENINGS, _TIGHTEST = 0.04, 3.0, 2, 100.0
 
 
 class Workshop:
@@ -74,18 +74,18 @@ class Workshop:
         menu = Menu(draft, self._some_teams(draft), pools, uses, batch[0])
         draft = grown(menu, self._loss, batch, room, _HOPE * max(self.price, least_gain), rng)
         draft, slope = self._tuned(draft, _AFTER_GROWING)
-        return self._pruned(draft, slope, Quota(limit, math.inf))
+        return self._pruned(draft, slope, most_constants=limit)
 
-    def shrunk(self, draft: Draft, most: Quota) -> Draft:
-        return self._pruned(*self._tuned(draft, _AFTER_PRUNING[-1:]), most)
+    def shrunk(self, draft: Draft, most_size: float) -> Draft:
+        return self._pruned(*self._tuned(draft, _AFTER_PRUNING[-1:]), most_size=most_size)
 
     def polished(self, draft: Draft) -> Draft:
         """Tuned on more episodes at once than a round can afford."""
         draft = straightened(draft, self._loss, self._batch(), self.price)
-        return self._held(self._tuned(draft, _POLISHING, size=2)[0])
+        return self._tidied(self._held(self._tuned(draft, _POLISHING, size=2)[0]))
 
     def rounded(self, draft: Draft) -> Draft:
-        return rounded(self._tidied(draft), self._loss, self._batch(), self._rng)
+        return rounded(draft, self._loss, self._batch(), self._rng)
 
     def cost(self, draft: Draft) -> float:
         """What it misses, with a charge for its size."""
@@ -155,18 +155,19 @@ class Workshop:
         size += self._settings.scale(draft.n_constants) - 1
         return descended(self._tidied(draft), self._loss, (self._batch(size) for _ in strides), strides, self._rng)
 
-    def _pruned(self, draft: Draft, slope: Slope, most: Quota) -> Draft:
-        """`most` is what may be left."""
+    def _pruned(
+        self, draft: Draft, slope: Slope, most_constants: float = math.inf, most_size: float = math.inf
+    ) -> Draft:
         while draft.slots:
             size, n_constants = draft.size, draft.n_constants
-            quota = Quota(_excess(n_constants, most.n_constants), _excess(size, most.size))
+            quota = Quota(_excess(n_constants, most_constants), _excess(size, most_size))
             draft = Pruner(draft, self._loss, self._batch(self._settings.scale(n_constants)), slope, quota).pruned(
                 self.price
             )
             if not any(quota):
                 break
             draft, slope = self._tuned(draft, _AFTER_PRUNING)
-            if draft.size >= size or (draft.n_constants <= most.n_constants and draft.size <= _NEAR * most.size):
+            if draft.size >= size or (draft.n_constants <= most_constants and draft.size <= _NEAR * most_size):
                 break
         return self._tidied(self._held(draft))
 

@@ -20,9 +20,9 @@ _LONGEST_BESIDE, _COMMENT_WIDTH = 32, 100
 
 class Label(NamedTuple):
     name: str
-    #: What its line does, and what it was seen to track.
+    #: What its line does, and what was seen of its values.
     comment: str = ""
-    tracks: str = ""
+    seen: str = ""
 
 
 def named_in(draft: Draft) -> list[Expr]:
@@ -76,7 +76,7 @@ def text_of_draft(
     texts = [HEADER, f"inputs = {signature}"]
     for subject, variables in lines.items():
         code = writer.gather(subject, variables, heads[subject]) if subject in heads else writer.definition(subject)
-        remarks = [labels[variables[0]].comment, *(labels[expr].tracks for expr in variables)]
+        remarks = [labels[variables[0]].comment, *(labels[expr].seen for expr in variables)]
         texts += _commented(
             f"{', '.join(labels[expr].name for expr in variables)} = {code}", list(filter(None, remarks))
         )
@@ -176,7 +176,8 @@ class _Writer:
         entries: dict[Expr, dict[Expr, tuple[int, int]]] = {}
         for term in terms:
             key, axis = term.arguments if term.operation == "product" else (ONE, term)
-            if width > 1 and key.width == 1 and axis.operation == "fixed" and sum(axis.details) == 1:
+            is_entry = width > 1 and key.width == 1 and axis.operation == "fixed" and sum(axis.details) == 1
+            if is_entry and term not in self._names:
                 is_part = key.operation == "coordinate"
                 vector, row = (key.arguments[0], key.details[0]) if is_part else (key, 0)
                 entries.setdefault(vector, {})[term] = row, axis.details.index(1)
