@@ -5,6 +5,7 @@ runs, so the script can be stopped and started again. Delete `runs/decompiled` t
 """
 
 import sys
+import textwrap
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -119,7 +120,8 @@ def random_programs() -> Iterator[dict[str, object]]:
 
 def write_pages() -> None:
     for job, result in finished("printed"):
-        fill(f"program {job.name} {job.model_seed}", f"```text\n{result.meta['summary']}\n```")
+        verdict = textwrap.fill(" ".join(result.meta["verdicts"]), 120)
+        fill(f"program {job.name} {job.model_seed}", f"```text\n{result.meta['program']}\n{verdict}\n```")
     by_default = {job.label: cells(result) for group in ("printed", "defaults") for job, result in finished(group)}
     tables = {
         "decompiled within budgets": list(budgets()),
