@@ -57,11 +57,13 @@ def test_the_result_is_that_of_verify_on_the_printed_text():
 
 def test_the_curve_holds_the_chosen_program_among_smaller_ones():
     *_, result = of_induction()
-    curve = result.data["curve"].query("metric == 'explained'")
-    assert curve["n_constants"].tolist() == [mechstat.Program(text).n_constants for text in curve["program"]]
+    curve, candidates = result.data["curve"].query("metric == 'explained'"), result.data["candidates"]
+    assert curve["n_constants"].tolist() == [mechstat.Program(text).n_constants for text in candidates["program"]]
     assert curve["n_constants"].is_unique
+    assert candidates.loc[candidates["chosen"], "program"].tolist() == [str(result.fitted)]
+    [line] = [trace for trace in result.plot("curve").data if trace.name == "explained"]
+    assert list(line.x) == curve["n_constants"].tolist()
     assert len(curve) > 1
-    assert curve.loc[curve["chosen"], "program"].tolist() == [str(result.fitted)]
 
 
 def test_its_comments_are_true():
@@ -205,3 +207,4 @@ def test_across_says_which_models_have_the_same_program():
     assert first == second == "layer 0 gathers previous_token"
     assert third == "layer 0 gathers token_2_back"
     assert len(result.data["programs"]) == 3
+    assert all(result.plot(view).data for view in result.views)

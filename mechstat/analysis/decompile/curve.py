@@ -84,10 +84,12 @@ def knee(points: Sequence[Point], settings: SearchSettings) -> Point:
     return min((point for point in points if point.fits), key=cost, default=best(points, settings))
 
 
-def curve_table(points: Sequence[Point], chosen: Point) -> pd.DataFrame:
-    parts = []
-    for point in sorted(points, key=lambda point: point.program.n_constants):
-        program, scores = point.program, point.scores.drop(columns="unit")
-        parts.append(scores.assign(n_constants=program.n_constants, chosen=point is chosen, program=str(program)))
-    table = pd.concat(parts, ignore_index=True)
-    return table[["n_constants", *table.columns.drop("n_constants")]]
+def tables(points: Sequence[Point], chosen: Point) -> dict[str, pd.DataFrame]:
+    """The scores and the texts are kept apart, since a chart makes a panel for each column that it doesn't place."""
+    by_size = dict(sorted({point.program.n_constants: point for point in points}.items()))
+    scores = pd.concat([point.scores.drop(columns="unit").assign(n_constants=n) for n, point in by_size.items()])
+    texts = [
+        {"n_constants": n, "chosen": point is chosen, "program": str(point.program)} for n, point in by_size.items()
+    ]
+    columns = ["n_constants", *scores.columns.drop("n_constants")]
+    return {"curve": scores[columns].reset_index(drop=True), "candidates": pd.DataFrame(texts)}

@@ -43,7 +43,8 @@ def decompile(
     """Write the model as a short program that needs no weights, and test that its gathers are the model's heads.
 
     The result is `verify`'s, of the program in `fitted`, on episodes that the search never saw. `data["curve"]` has
-    the scores and the text of each size of program that was found. `seed` also seeds the search.
+    the scores of each size of program that was found, and `data["candidates"]` their texts.
+    `seed` also seeds the search.
 
     Args:
         max_constants: Return the best program found with at most so many. By default it is the one at the curve's
@@ -81,7 +82,7 @@ def decompile(
         chosen.program,
         opening=" ".join(warnings),
         views={"curve": curve.CURVE},
-        data={"curve": curve.curve_table(points, chosen)},
+        data=curve.tables(points, chosen),
         finding=finding,
         max_constants=max_constants,
         search=settings.model_dump(mode="json"),
