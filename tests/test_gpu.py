@@ -46,6 +46,14 @@ def same(result, expected):
     pd.testing.assert_frame_equal(result.table, expected.table, atol=1e-3, rtol=1e-3)
 
 
+def agrees_with_the_cpu(name, on_device, on_cpu, task):
+    analysis = ANALYSES[name][0]
+    result = analysis(on_device, task, n=24)
+    # Rounding can send a search another way, so it is the proof of what it found that must agree.
+    is_search = name == "decompile"
+    same(result, mechstat.verify(on_cpu, task, result.fitted, n=24) if is_search else analysis(on_cpu, task, n=24))
+
+
 def train(recipe, out, device=DEVICE):
     return mechstat.train(recipe, out, device=device, progress=False)
 
@@ -55,15 +63,15 @@ def train(recipe, out, device=DEVICE):
     [(name, task, norm) for name in ANALYSES for task, norm in CASES if task not in REFUSED.get(name, ())],
 )
 def test_analysis(name, task_name, norm_placement):
-    task, analysis = TASKS[task_name], ANALYSES[name][0]
+    task = TASKS[task_name]
     model = small_model(task, norm_placement, relative_positions=2 * (task_name == "markov"))
-    same(analysis(copy.deepcopy(model).to(DEVICE), task, n=24), analysis(model, task, n=24))
+    agrees_with_the_cpu(name, copy.deepcopy(model).to(DEVICE), model, task)
 
 
 @pytest.mark.parametrize("name", ANALYSES)
 def test_a_wrapped_model(name):
     models = (mechstat.wrap(bridge(hugging_face("gpt2").to(device)), MARKOV) for device in (DEVICE, "cpu"))
-    same(*(ANALYSES[name][0](model, MARKOV, n=24) for model in models))
+    agrees_with_the_cpu(name, *models, MARKOV)
 
 
 @pytest.mark.parametrize(
