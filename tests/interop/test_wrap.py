@@ -88,7 +88,9 @@ def test_the_table_holds_every_analysis():
 
 
 @pytest.mark.parametrize("kind", ["stock", "gpt2"])
-@pytest.mark.parametrize("name", ANALYSES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name == "decompile" else name for name in ANALYSES]
+)
 def test_every_analysis_agrees_with_our_model_and_changes_nothing(name, kind):
     guest, ours = twins(kind)
     before = snapshot(guest)

@@ -137,6 +137,7 @@ def test_a_model_whose_output_is_constant_is_said_to_be_so():
     assert "hardly varies" in mechstat.decompile(model, MARKOV, n=32).meta["summary"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_fits")
 def test_the_search_is_seeded_and_never_sees_the_episodes_that_score_it():
     model = small_model(MARKOV)

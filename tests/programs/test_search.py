@@ -45,6 +45,9 @@ from mechstat.analysis.decompile.verify import proof_study
 from mechstat.analysis.engine.study import Request
 
 pytestmark = pytest.mark.usefixtures("no_grad")
+each_kind = pytest.mark.parametrize(
+    "kind", [kind if kind == "summed" else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS]
+)
 
 
 class Bench(NamedTuple):
@@ -102,7 +105,7 @@ def assert_close(values, expected):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind
 def test_a_drafts_text_gives_its_outputs_clean_and_swapped(kind, seed):
     survey, episodes, drill, *_ = bench_of(kind)
     untidy = random_draft(kind, seed)
@@ -123,7 +126,7 @@ def test_a_drafts_text_gives_its_outputs_clean_and_swapped(kind, seed):
             assert_close(outputs[1 + depth, one], program.predict(episodes[one], donors[one], names))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@each_kind
 def test_each_moves_column_is_the_slope_of_the_loss_in_its_amount(kind):
     bench, draft, rng = bench_of(kind), random_draft(kind, 0), np.random.default_rng(1)
     moves, rows, _ = growing._measured(bench.menu(draft, rng), bench.loss, [bench.drill], rng)

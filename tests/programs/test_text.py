@@ -36,7 +36,8 @@ def test_printing_and_parsing_change_nothing(kind):
         assert listing_of(again) == listing_of(first)
         assert listing_of(again).constants == listing_of(first).constants
         assert str(again) == str(first)
-        assert len(str(first).splitlines()) == len(source.splitlines())
+        unfolded = [line for line in str(first).splitlines() if not line.startswith((" ", ")"))]
+        assert len(unfolded) == len(source.splitlines())
 
 
 def test_the_printed_text_is_aligned_and_keeps_every_comment():
