@@ -63,7 +63,7 @@ class Job(NamedTuple):
 JOBS = {
     "printed": [Job("bundled", *which) for which in PRINTED],
     "budgets": [
-        Job("bundled", *which, most, seed) for seed in (0, 1) for which, (most, *_) in reversed(BUDGETS.items())
+        Job("bundled", *which, most, seed) for which, (most, *_) in reversed(BUDGETS.items()) for seed in (0, 1)
     ],
     "random": [Job("random", "program", seed) for seed in range(20)],
     "gpt2s": [Job("gpt2", name, max_constants=30) for name in small_gpt2s.PUZZLES],

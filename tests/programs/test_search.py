@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from programs.kit import KINDS
+from programs.kit import KINDS, program
 from small import QUICK_SEARCH, small_model
 
 import mechstat
@@ -40,6 +40,7 @@ from mechstat.analysis.decompile.search.scales import Scales
 from mechstat.analysis.decompile.search.teams import Survey
 from mechstat.analysis.decompile.search.tidying import pinned, simplified
 from mechstat.analysis.decompile.search.trial import Trial
+from mechstat.analysis.decompile.search.workshop import Workshop
 from mechstat.analysis.decompile.search.writing import text_of_draft
 from mechstat.analysis.decompile.verify import proof_study
 from mechstat.analysis.engine.study import Request
@@ -126,6 +127,11 @@ def test_a_drafts_text_gives_its_outputs_clean_and_swapped(kind, seed):
             assert_close(outputs[1 + depth, one], program.predict(episodes[one], donors[one], names))
 
 
+def test_the_first_episodes_of_a_drill_keep_their_losses():
+    bench, draft = bench_of("summed"), random_draft("summed", 0)
+    assert_close(bench.loss.of_pairs(draft, [bench.drill.first(6)]), bench.loss.of_pairs(draft, [bench.drill])[:3])
+
+
 @each_kind
 def test_each_moves_column_is_the_slope_of_the_loss_in_its_amount(kind):
     bench, draft, rng = bench_of(kind), random_draft(kind, 0), np.random.default_rng(1)
@@ -185,6 +191,25 @@ def test_pruning_cuts_an_idle_term_and_keeps_a_saturated_score(idle):
     assert set(pruned.slots) == set(draft.slots)
 
 
+def test_a_gather_that_is_bound_to_a_minor_head_goes_to_the_one_that_does_its_job():
+    task, token = KINDS["tokens"].task, given("token", 3)
+    source = program(
+        'near = gather(token, score=5 * back(1), heads="L0H0")',
+        'far = gather(token, score=5 * back(2), heads="L0H1")',
+        "output = 2 * near + 0.5 * far",
+    )
+    bench = Bench.of(mechstat.compile(source, task), task, 4)
+    major, minor = sorted(bench.survey.teams, key=lambda team: team.heads)
+    wrong = bench.empty.with_terms(minor.score, back(1)).with_terms(
+        bench.empty.output, {gathered(minor.score, token): 2.0}
+    )
+    workshop = Workshop(bench.survey, QUICK_SEARCH)
+    right = workshop._rebound(wrong)
+    assert right.live_scores == [major.score]
+    assert_close(Trial(right, bench.drill).output[0], Trial(wrong, bench.drill).output[0])
+    assert workshop._rebound(right) is right
+
+
 def labels_of_two_gathers(first_score, second_score):
     """The second gathers what the first has."""
     bench, _ = induction()
@@ -209,6 +234,17 @@ def test_a_source_that_most_positions_lack_is_not_claimed_for_them():
     far, near = labels_of_two_gathers(back(7), back(2))
     assert far.comment == "100% of the weight is 7 back, where there is one"
     assert near.comment == "100% of the weight is 2 back"
+
+
+def test_a_source_with_much_of_the_weight_is_told_of_but_gives_no_name():
+    halves, _ = labels_of_two_gathers({pair(related=relation("back", 0)): 19.0} | back(1), back(1))
+    assert (halves.name, halves.comment) == ("pooled_token", "73% of the weight is on the previous position")
+
+
+def test_a_shifted_match_is_put_in_words():
+    token = given("token", 3)
+    successor, _ = labels_of_two_gathers({pair(shift(token, 1), token): 3.0}, back(1))
+    assert successor.comment == "favours sources whose token is like shift(token, 1) here"
 
 
 def test_a_score_is_called_a_match_only_if_it_reads_the_inputs():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import chain, count
+from operator import itemgetter
 from string import ascii_lowercase
 
 from mechstat.analysis.decompile.search.draft import Slot
@@ -12,8 +13,8 @@ from mechstat.analysis.decompile.search.writing import Label, named_in
 from mechstat.analysis.decompile.tracking import Seen, Tracked
 from mechstat.programs.listing import OUTPUT
 
-# A gather is named for one source if that has this much of its weight.
-_NEARLY_ALL = 0.8
+# A gather is named for one source if that has nearly all of its weight, and its comment tells of one with much.
+_NEARLY_ALL, _MUCH = 0.8, 0.3
 # A variable is named for a statistic, and not only said to track it, from this R² on.
 _NAMED_FOR = 0.85
 # In R², how much better than its parts a variable must track a statistic for that to be said again.
@@ -87,19 +88,21 @@ class _Namer:
             return f"summed_{noun}", ""
         if not terms:
             return f"mean_{noun}", "the mean so far" if self._trial.drill.causal else "the mean of all positions"
-        for term in terms:
-            share, reach = self._share_of_weight(score, term)
+        (share, reach), term = max(((self._share_of_weight(score, term), term) for term in terms), key=itemgetter(0))
+        remarks = []
+        if share >= _MUCH:
+            (stem, place), caveat = _place(term), "" if reach >= _NEARLY_ALL else ", where there is one"
+            remarks.append(f"{share:.0%} of the weight is {place}{caveat}")
             if share >= _NEARLY_ALL:
-                (stem, place), caveat = _place(term), "" if reach >= _NEARLY_ALL else ", where there is one"
                 # What a gather has fetched keeps that in its name, or two steps back would read as one.
-                carried = self.stems[value] if value.operation == "gathered" else noun
-                return stem.format(carried), f"{share:.0%} of the weight is {place}{caveat}"
+                return stem.format(self.stems[value] if value.operation == "gathered" else noun), remarks[0]
         clauses = list(dict.fromkeys(self._clauses(score)))
         if {"that are far", "that are near"} <= set(clauses):
             clauses = [clause for clause in clauses if not clause.startswith("that are")]
+        if clauses:
+            remarks.append(f"favours sources {', and '.join(clauses[:_MOST_CLAUSES])}")
         is_by_content = any(part.details[0] in _DATA for part in self._draft.below(score) if part.operation == "given")
-        comment = f"favours sources {', and '.join(clauses[:_MOST_CLAUSES])}" if clauses else ""
-        return f"{'matched' if is_by_content else 'pooled'}_{noun}", comment
+        return f"{'matched' if is_by_content else 'pooled'}_{noun}", "; ".join(remarks)
 
     def _share_of_weight(self, score: Expr, term: Expr) -> tuple[float, float]:
         """On the one source that the term singles out, and the share of destinations that have such a source."""
@@ -192,6 +195,8 @@ class _Namer:
     def _name(self, expr: Expr) -> str:
         if expr.operation == "given":
             return str(expr.details[0])
+        if expr.operation == "shift" and (name := self._name(expr.arguments[0])):
+            return f"shift({name}, {expr.details[0]})"
         return self.labels[expr].name if expr in self.labels else ""
 
 

@@ -32,6 +32,7 @@ Values = Float[Tensor, "#variant #episode width #position"]
 _DRILL_SIZE = 2**19
 # Shared out evenly, so that a team with no effect is swapped too: its gather must have none either.
 _ODDS_OF_ALL_ALIKE = 0.1
+_TRIALS_IN_FULL, _LEAST_SHARE = 25, 0.25
 
 
 class Glimpse(NamedTuple):
@@ -66,12 +67,25 @@ class Drill:
         return replace(self, outputs=self.outputs[:1], weights=self.weights[:1], swapped=None)
 
     def first(self, n_episodes: int) -> Self:
-        """A few clean episodes, for the sizes of things."""
-        inputs = {expr: values[:, :n_episodes] for expr, values in self.inputs.items()}
-        return replace(self.clean(), inputs=inputs, outputs=self.outputs[:1, :n_episodes], glimpses={})
+        """Of an even count, so that the pairs are whole."""
+        kept = slice(n_episodes)
+        return replace(
+            self,
+            inputs={expr: values[:, kept] for expr, values in self.inputs.items()},
+            outputs=self.outputs[:, kept],
+            weights=self.weights[:, kept],
+            swapped=None if self.swapped is None else {score: mask[kept] for score, mask in self.swapped.items()},
+            glimpses={score: Glimpse(*(part[kept] for part in each)) for score, each in self.glimpses.items()},
+        )
 
 
 Batch = Sequence[Drill]
+
+
+def thinned(batch: Batch, n_trials: int) -> Batch:
+    """With fewer episodes where many drafts are to be tried on it, or a round's cost would grow as its size squared."""
+    share = min(1, max(_LEAST_SHARE, _TRIALS_IN_FULL / max(1, n_trials)))
+    return [drill.first(2 * math.ceil(share * len(drill) / 2)) for drill in batch]
 
 
 def partners(n_episodes: int) -> Int[Tensor, " episode"]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mechstat.analysis.decompile.search.descent import Rows, copies_of_constants, is_tuned, n_probes_for
 from mechstat.analysis.decompile.search.draft import Draft
-from mechstat.analysis.decompile.search.drills import Batch
+from mechstat.analysis.decompile.search.drills import Batch, thinned
 from mechstat.analysis.decompile.search.expressions import Expr
 from mechstat.analysis.decompile.search.loss import Loss, by_pair
 from mechstat.analysis.decompile.search.moves import AddToScore, Bend, Move, Prices
@@ -48,13 +48,13 @@ def grown(menu: Menu, loss: Loss, batch: Batch, room: float, least_gain: float, 
     moves, rows, mean_loss = _measured(menu, loss, batch, rng)
     choices = list(
         _Ranking(
-            draft, moves, rows, loss.scale(mean_loss), Scales(draft, batch[0].first(_EPISODES_FOR_SCALES))
+            draft, moves, rows, loss.scale(mean_loss), Scales(draft, batch[0].clean().first(_EPISODES_FOR_SCALES))
         ).choices(room, least_gain)
     )
     # Readers are changed before what they read, since changing that would rename them.
     order = {expr: index for index, expr in enumerate(draft.everything)}
     choices.sort(key=lambda choice: _turn(choice.move, order))
-    return _with_harmless(draft, choices, loss, batch[:1])
+    return _with_harmless(draft, choices, loss, thinned(batch[:1], len(choices)))
 
 
 def _with_harmless(draft: Draft, choices: Sequence[Choice], loss: Loss, batch: Batch) -> Draft:

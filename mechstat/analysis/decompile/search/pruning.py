@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mechstat.analysis.decompile.search.descent import Slope, is_tuned
 from mechstat.analysis.decompile.search.draft import SIZE_OF_A_CONSTANT, Draft, size_of, size_of_term
-from mechstat.analysis.decompile.search.drills import Batch
+from mechstat.analysis.decompile.search.drills import Batch, Drill, thinned
 from mechstat.analysis.decompile.search.expressions import Expr
 from mechstat.analysis.decompile.search.loss import Loss
 from mechstat.analysis.decompile.search.rewriting import Use, substituted
@@ -73,7 +73,7 @@ class Pruner:
             near_one = [slot for slot, constant in enumerate(draft.constants) if 0.5 < abs(constant) < 2]
             tuned = [slot for slot in near_one if self._tuned[slot]]
             self._cuts += [Cut(slot, math.copysign(1, draft.constants[slot]), SIZE_OF_A_CONSTANT, 1) for slot in tuned]
-        self._before: dict[tuple[tuple[Expr, ...], int], float] = {}
+        self._before: dict[tuple[Expr | Drill, ...], float] = {}
 
     def pruned(self, price: float) -> Draft:
         """With the cheapest cuts that meet the quota, and any others that cost less than `price` for a unit of size.
@@ -88,10 +88,14 @@ class Pruner:
                 cuts.append(cut)
 
         # One drill shows the cuts that curvature is blind to, such as that of a saturated score. It is much cheaper.
-        surprises = {cut: max(0, self._rise(self._after([cut]), 1) - self._excused(predicted[cut])) for cut in cuts}
+        batch = thinned(self._batch, len(cuts))
+        rises = {cut: self._rise(self._after([cut]), batch[:1]) for cut in cuts}
+        surprises = {cut: max(0, rise - self._excused(predicted[cut])) for cut, rise in rises.items()}
         chosen, costs = self._chosen(surprises, quota, allowed)
         if chosen and not self._is_as_foreseen(chosen, costs):
-            surprises = {cut: self._rise(self._after([cut])) - predicted[cut] for cut in cuts}
+            rises = {cut: self._rise(self._after([cut]), batch) for cut in cuts}
+            # Chance alone must not make a cut look free.
+            surprises = {cut: max(rise - predicted[cut], -predicted[cut] / 2) for cut, rise in rises.items()}
             chosen, costs = self._chosen(surprises, quota, allowed)
             while len(chosen) > 1 and not self._is_as_foreseen(chosen, costs):
                 chosen = chosen[: len(chosen) * 2 // 3]
@@ -101,7 +105,7 @@ class Pruner:
         return 1.5 * predicted + _NOISE * self._scale
 
     def _is_as_foreseen(self, cuts: Sequence[Cut], costs: Sequence[float]) -> bool:
-        return self._rise(self._after(cuts)) < self._excused(sum(costs[: len(cuts)]))
+        return self._rise(self._after(cuts), self._batch) < self._excused(sum(costs[: len(cuts)]))
 
     def _chosen(self, surprises: dict[Cut, float], quota: Quota, allowed: float) -> tuple[list[Cut], list[float]]:
         chosen, costs = list[Cut](), list[float]()
@@ -138,12 +142,12 @@ class Pruner:
     def _after(self, cuts: Sequence[Cut]) -> Draft:
         return self._draft.with_constants(self._adjusted(cuts)[0].tolist())
 
-    def _rise(self, draft: Draft, n_drills: int | None = None) -> float:
+    def _rise(self, draft: Draft, batch: Batch) -> float:
         """Losing a gather is no gain for having lost its pattern's error too."""
-        scores, batch = tuple(sorted(draft.live_scores, key=str)), self._batch[:n_drills]
-        if (scores, len(batch)) not in self._before:
-            self._before[scores, len(batch)] = self._taming.mean(self._loss.of_pairs(self._draft, batch, scores))
-        return self._taming.mean(self._loss.of_pairs(draft, batch, scores)) - self._before[scores, len(batch)]
+        scores = sorted(draft.live_scores, key=str)
+        if (key := (*scores, *batch)) not in self._before:
+            self._before[key] = self._taming.mean(self._loss.of_pairs(self._draft, batch, scores))
+        return self._taming.mean(self._loss.of_pairs(draft, batch, scores)) - self._before[key]
 
 
 def straightened(draft: Draft, loss: Loss, batch: Batch, price: float) -> Draft:

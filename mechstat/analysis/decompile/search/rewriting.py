@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mechstat.analysis.decompile.search.draft import Draft, Terms
-from mechstat.analysis.decompile.search.expressions import Expr, depth_of, with_arguments
+from mechstat.analysis.decompile.search.expressions import Expr, depth_of, gathered, with_arguments
 
 DEST, SOURCE, VALUE = "dest", "source", "value"
 
@@ -53,6 +53,15 @@ def substituted(draft: Draft, use: Use, new: Expr) -> Draft:
         if owner in stages
     }
     return opened(replace(draft, sums=sums, output=read(draft.output, draft.last_stage)))
+
+
+def handed_over(draft: Draft, old: Expr, new: Expr) -> Draft:
+    """The gather of one team becomes that of another in its layer, with the same score and values."""
+    handed = draft.with_terms(new, draft.sums[old])
+    for expr in draft.live:
+        if expr.operation == "gathered" and expr.arguments[0] == old:
+            handed = substituted(handed, Use(expr, 0), gathered(new, expr.arguments[1]))
+    return handed
 
 
 def opened(draft: Draft) -> Draft:

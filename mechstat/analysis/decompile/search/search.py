@@ -17,6 +17,7 @@ from mechstat.analysis.decompile.search.trial import Trial
 from mechstat.analysis.decompile.search.workshop import Workshop
 
 _LEAST_ROOM = 14
+_BOLDER, _LEAST_BOLD = 1.25, 0.25
 # The proof measures a merged pattern on other episodes, and must find the same.
 _MARGIN = 0.01
 # The largest drafts are the ones that get chosen, and few can be shrunk far without a search of their own.
@@ -37,7 +38,7 @@ class Search:
 
     def __init__(self, survey: Survey, settings: SearchSettings, max_constants: int | None) -> None:
         self._survey, self._settings, self._max_constants = survey, settings, max_constants
-        self._rates = settings.rates + (() if max_constants is None else settings.lower_rates)
+        self._rates = settings.rates if max_constants is None else settings.rates_within_a_budget
         self._planned = settings.usual_constants if max_constants is None else max_constants
         self._weights = sorted(settings.first_weights_of_patterns * settings.scale(self._planned), reverse=True)
         #: The most that `found` takes.
@@ -88,15 +89,17 @@ class Search:
         yield from self._rounds(simplified(replace(draft, watched=())), room)
 
     def _rounds(self, draft: Draft, room: float) -> Iterator[Draft]:
-        workshop, settings, n_idle = self._workshop, self._settings, 0
+        workshop, settings, n_idle, boldness = self._workshop, self._settings, 0, 1.0
         for index, rate in enumerate(self._rates):
             before, workshop.price = workshop.missed(draft), self._price(rate)
-            has_slack = index < settings.slack_rounds and before > settings.good_enough
+            has_slack = index + 1 <= settings.share_with_slack * len(self._rates) and before > settings.good_enough
             limit = self.budget * (settings.slack if has_slack else 1)
-            tried = workshop.round(draft, room, limit)
-            # A round that does harm is undone. The next has other candidates, and may do better.
+            tried = workshop.round(draft, boldness * room, limit)
+            # A round that does harm is undone. The next takes fewer moves, and so surer ones.
             if draft.n_constants > limit or workshop.cost(tried) < workshop.cost(draft):
-                draft = tried
+                draft, boldness = tried, min(1.0, _BOLDER * boldness)
+            else:
+                boldness = max(_LEAST_BOLD, boldness / 2)
             yield draft
 
             after = workshop.missed(draft)

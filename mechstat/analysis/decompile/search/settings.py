@@ -22,7 +22,7 @@ class SearchSettings(Settings):
     #: Steps go in turn through this many batches, so that no two in a row share their noise.
     n_batches: int = 8
     #: So many more batches are never tuned on, and judge each round.
-    n_checking: int = 3
+    n_checking: int = 8
     #: Long episodes are cut into prefixes with this many queries each, since attention's cost grows as the square.
     queries_per_drill: int = 48
     #: A few rows of each pattern, drawn by their importance, tell nearly as much as all.
@@ -38,18 +38,18 @@ class SearchSettings(Settings):
     pattern_rounds: int = 3
     #: A term is kept if it removes its price, a share of the loss, for each unit of size. The price is a rate over
     #: about `max_constants`, so that a large budget buys fine detail. The first rounds' rate is low, since scores are
-    #: not yet of use. Each later round has its own, and the lower ones are only for `max_constants`.
+    #: not yet of use. Each later round has its own. With `max_constants` they fall faster, and further.
     first_rate: float = 0.2
     rates: tuple[float, ...] = (0.55, 0.5, 0.45, 0.4, 0.35, 0.3, 0.25)
-    lower_rates: tuple[float, ...] = (0.15, 0.12, 0.1, 0.08, 0.06, 0.06, 0.06, 0.06)
+    rates_within_a_budget: tuple[float, ...] = (0.45, 0.3, 0.22, 0.17, 0.14, 0.12, 0.1, 0.08, *[0.06] * 7)
     #: What stands in for `max_constants` where there is none.
     usual_constants: int = 32
-    #: For so many rounds, a draft may have `slack` times its budget of constants.
+    #: For this share of the rounds, a draft may have `slack` times its budget of constants.
     slack: float = 1.3
-    slack_rounds: int = 6
-    #: The search ends after so many rounds in a row that leave a draft good enough or, at the lower rates, that
-    #: remove less than `least_progress` of its loss.
-    patience: int = 2
+    share_with_slack: float = 0.7
+    #: The search ends after so many rounds in a row that leave a draft good enough or, past the count of `rates`,
+    #: that remove less than `least_progress` of its loss.
+    patience: int = 3
     least_progress: float = 0.03
     #: A round adds about this share of `max_constants`.
     room: float = 0.5

@@ -147,20 +147,21 @@ class Trial:
         visible = self.related(_VISIBLE, score)
         n_dests, n_sources = visible.shape
         total = (torch.zeros_like(visible) if self.draft.linear else _HIDDEN * (1 - visible))[None, None]
-        queries, keys, gates, relations = [], [], [], []
+        # Terms that differ only at the destination are added there, which is far cheaper than over pairs.
+        by_source: dict[Expr, Values] = {}
+        by_relation: dict[Expr, Values] = {}
         for term, constant in self._terms(score):
             dest, source, related = term.arguments
-            query = self.at_dests(self._read(dest, score, DEST), score) * constant
-            if related == ONE:
-                queries.append(query.expand(-1, -1, -1, n_dests))
-                keys.append(self._read(source, score, SOURCE).expand(-1, -1, -1, n_sources))
-            else:
-                gates.append(query)
-                relations.append(self.related(related, score))
-        if gates:
-            total = total + _weighted(_joined(gates), torch.stack(relations))
-        if queries:
-            total = total + _joined(queries).mT @ _joined(keys)
+            sums, key = (by_source, source) if related == ONE else (by_relation, related)
+            value = self._read(dest, score, DEST)
+            sums[key] = _plus(sums[key], value, constant) if key in sums else value * constant
+        if by_relation:
+            gates = self.at_dests(_joined(list(by_relation.values())), score)
+            total = total + _weighted(gates, torch.stack([self.related(related, score) for related in by_relation]))
+        if by_source:
+            queries = self.at_dests(_joined(list(by_source.values())), score).expand(-1, -1, -1, n_dests)
+            keys = _joined([self._read(source, score, SOURCE) for source in by_source]).expand(-1, -1, -1, n_sources)
+            total = total + queries.mT @ keys
         return total * visible if self.draft.linear else total
 
 

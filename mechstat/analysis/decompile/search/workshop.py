@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import cycle, islice, permutations
 
 from mechstat.analysis.decompile.search.descent import Slope, descended
 from mechstat.analysis.decompile.search.draft import Draft
@@ -14,6 +14,7 @@ from mechstat.analysis.decompile.search.loss import Loss
 from mechstat.analysis.decompile.search.offers import Menu, uses_in
 from mechstat.analysis.decompile.search.pool import pools_of
 from mechstat.analysis.decompile.search.pruning import Pruner, Quota, straightened
+from mechstat.analysis.decompile.search.rewriting import handed_over
 from mechstat.analysis.decompile.search.rounding import rounded
 from mechstat.analysis.decompile.search.scales import Scales
 from mechstat.analysis.decompile.search.settings import SearchSettings
@@ -74,7 +75,7 @@ class Workshop:
         menu = Menu(draft, self._some_teams(draft), pools, uses, batch[0])
         draft = grown(menu, self._loss, batch, room, _HOPE * max(self.price, least_gain), rng)
         draft, slope = self._tuned(draft, _AFTER_GROWING)
-        return self._pruned(draft, slope, most_constants=limit)
+        return self._rebound(self._pruned(draft, slope, most_constants=limit))
 
     def shrunk(self, draft: Draft, most_size: float) -> Draft:
         return self._pruned(*self._tuned(draft, _AFTER_PRUNING[-1:]), most_size=most_size)
@@ -102,7 +103,7 @@ class Workshop:
 
     def loose_teams(self, draft: Draft, margin: float = 0.0) -> list[Team]:
         """Those with several heads, whose one score explains too little of their mean pattern."""
-        clean, loose = [drill.clean() for drill in self._checking], []
+        clean, loose = [drill.clean() for drill in self._checking[::2]], []
         for team in self._merged_teams(draft):
             loss = replace(self._loss, pattern_weights={team.score: 1.0}, with_outputs=False)
             missed, whole = (loss.of_pairs(each, clean).mean() for each in (draft, draft.with_terms(team.score, {})))
@@ -135,6 +136,14 @@ class Workshop:
 
     def _merged_teams(self, draft: Draft) -> Iterator[Team]:
         return (team for team in self._open_teams(draft) if len(team.heads) > 1)
+
+    def _rebound(self, draft: Draft) -> Draft:
+        """A minor team may have taken on the job of one that was left out, and no small move can undo that."""
+        for minor, major in permutations(self._survey.teams, 2):
+            is_unused = minor.score in draft.live_scores and major.score not in draft.live_scores
+            if is_unused and minor.layer == major.layer and minor.effect < major.effect:
+                draft = min(draft, handed_over(draft, minor.score, major.score), key=self.missed)
+        return draft
 
     def _held(self, draft: Draft) -> Draft:
         """Tuned again, under more weight, while a merged team's pattern is near the least that is allowed."""
