@@ -67,7 +67,7 @@ JOBS = {
     ],
     "random": [Job("random", "program", seed) for seed in range(20)],
     "gpt2s": [Job("gpt2", name, max_constants=30) for name in small_gpt2s.PUZZLES],
-    "defaults": [Job("bundled", name) for name in zoo.names()],
+    "defaults": [Job("bundled", name) for name in zoo.names() if zoo.seeds(name)],
 }
 
 

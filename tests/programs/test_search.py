@@ -1,6 +1,7 @@
 """The search's fast arithmetic, each part against a plain way to the same number."""
 
 import math
+import re
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from programs.kit import KINDS, program
 from small import QUICK_SEARCH, small_model
 
 import mechstat
+from mechstat.analysis.decompile.author import Author
 from mechstat.analysis.decompile.limits import searchable_signature
 from mechstat.analysis.decompile.naming import labels_of
 from mechstat.analysis.decompile.search import growing
@@ -22,6 +24,7 @@ from mechstat.analysis.decompile.search.expressions import (
     Expr,
     coordinate,
     depth_of,
+    dot,
     gathered,
     given,
     pair,
@@ -37,11 +40,13 @@ from mechstat.analysis.decompile.search.pruning import Pruner, Quota
 from mechstat.analysis.decompile.search.rewriting import opened
 from mechstat.analysis.decompile.search.rounding import rounded
 from mechstat.analysis.decompile.search.scales import Scales
+from mechstat.analysis.decompile.search.search import Found
 from mechstat.analysis.decompile.search.teams import Survey
 from mechstat.analysis.decompile.search.tidying import pinned, simplified
 from mechstat.analysis.decompile.search.trial import Trial
 from mechstat.analysis.decompile.search.workshop import Workshop
 from mechstat.analysis.decompile.search.writing import text_of_draft
+from mechstat.analysis.decompile.tracking import Tracker
 from mechstat.analysis.decompile.verify import proof_study
 from mechstat.analysis.engine.study import Request
 
@@ -115,7 +120,7 @@ def test_a_drafts_text_gives_its_outputs_clean_and_swapped(kind, seed):
     outputs, heads = Trial(draft, drill).output, {team.score: team.heads for team in survey.teams}
     assert_close(outputs, Trial(untidy, drill).output)
 
-    labels = labels_of(Trial(draft, drill.clean()), {})
+    labels = labels_of(Trial(draft, drill.clean()))
     program = mechstat.Program(text_of_draft(draft, survey.signature, heads, labels))
     assert 0 < program.n_constants == draft.n_constants <= untidy.n_constants
     assert_close(outputs[0], program.predict(episodes))
@@ -216,7 +221,7 @@ def labels_of_two_gathers(first_score, second_score):
     (first, second), token = bench.empty.scores, given("token", 3)
     draft = bench.empty.with_terms(first, first_score).with_terms(second, second_score)
     draft = draft.with_terms(draft.output, {gathered(second, gathered(first, token)): 2.0})
-    return list(labels_of(Trial(draft, bench.drill.clean()), {}).values())[:2]
+    return list(labels_of(Trial(draft, bench.drill.clean())).values())[:2]
 
 
 def back(offset):
@@ -257,6 +262,17 @@ def test_no_comment_favours_both_the_near_and_the_far():
     near = {pair(related=relation("log distance")): -1.5}
     both, one = labels_of_two_gathers(near | {pair(related=relation("distance")): 0.3}, near)
     assert (both.comment, one.comment) == ("", "favours sources that are near")
+
+
+def test_a_rescaled_input_is_not_named_for_what_the_input_tracks():
+    task = mechstat.tasks.MeanShift(dim=3, n_context=8, shift_std=10)
+    bench, x = Bench.of(small_model(task), task, 4), given("x", 3)
+    scaled, score = proposed_sum((1.1, x)), bench.empty.scores[0]
+    draft = opened(bench.empty.with_terms(bench.empty.output, {dot(scaled, gathered(score, scaled)): 2.0}))
+    found = Found(Trial(draft, bench.drill.clean()), {team.score: team.heads for team in bench.survey.teams})
+    text = str(Author(found, bench.survey.signature, Tracker(bench.survey.study, with_statistics=True)).program())
+    assert re.findall(r"(\w+) tracks", text) == ["like_centroid"]
+    assert re.search(r"like_centroid += gather", text)
 
 
 def test_tidying_never_spreads_one_constant_over_several_terms():

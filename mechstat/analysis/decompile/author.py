@@ -20,9 +20,11 @@ class Author:
     @torch.no_grad()
     def __init__(self, found: Found, signature: Signature, tracker: Tracker) -> None:
         self._found, self._signature = found, signature
-        plain = labels_of(found.trial, {})
+        plain = labels_of(found.trial)
         seen = tracker.seen(self._written(plain))
-        self._labels = labels_of(found.trial, {expr: seen[label.name] for expr, label in plain.items()})
+        self._labels = labels_of(
+            found.trial, {expr: seen[label.name] for expr, label in plain.items()}, tracker.of_inputs(signature)
+        )
 
     def program(self, doubted: Collection[Heads] = ()) -> Program:
         """The gathers of `doubted` say so, in the place of what they would have said."""

@@ -34,19 +34,19 @@ _OF_FUNCTIONS = {
 }
 
 
-def labels_of(trial: Trial, seen: Mapping[Expr, Seen]) -> dict[Expr, Label]:
+def labels_of(trial: Trial, seen: Mapping[Expr, Seen] = {}, of_inputs: Mapping[str, Tracked] = {}) -> dict[Expr, Label]:
     """For each of `named_in(trial.draft)`, in that order."""
-    return _Namer(trial, seen).labels
+    return _Namer(trial, seen, of_inputs).labels
 
 
 def stems_of(trial: Trial) -> dict[Expr, str]:
     """The names by structure alone, before any is told apart from another."""
-    return _Namer(trial, {}).stems
+    return _Namer(trial, {}, {}).stems
 
 
 class _Namer:
-    def __init__(self, trial: Trial, seen: Mapping[Expr, Seen]) -> None:
-        self._trial, self._draft = trial, trial.draft
+    def __init__(self, trial: Trial, seen: Mapping[Expr, Seen], of_inputs: Mapping[str, Tracked]) -> None:
+        self._trial, self._draft, self._of_inputs = trial, trial.draft, of_inputs
         self._sizes = Scales(trial.draft, trial.drill).of_terms()
         self._tracked: dict[Expr, Tracked] = {}
         self.labels: dict[Expr, Label] = {}
@@ -78,7 +78,12 @@ class _Namer:
 
     def _is_news(self, expr: Expr, tracked: Tracked) -> bool:
         """It isn't, if the variable only inherits the statistic from one that it is made of."""
-        inherited = [self._tracked[part] for part in self._draft.below(expr) if part in self._tracked]
+        parts = self._draft.below(expr)
+        inherited = [self._tracked[part] for part in parts if part in self._tracked]
+        # A gather reads the inputs of other positions, so what it shares with its own is still news.
+        if expr.operation != "gathered":
+            inputs = [part.details[0] for part in parts if part.operation == "given"]
+            inherited += [self._of_inputs[name] for name in inputs if name in self._of_inputs]
         return all(each.name != tracked.name or each.r_squared + _BETTER < tracked.r_squared for each in inherited)
 
     def _of_gather(self, expr: Expr) -> tuple[str, str]:

@@ -17,6 +17,7 @@ from mechstat.core.descriptions import description_of
 from mechstat.core.episodes import concatenate
 from mechstat.programs.program import Program, listing_of
 from mechstat.programs.running import chunk_size
+from mechstat.programs.signature import Signature
 
 AtQueries = Float[Tensor, "episode query width"]
 
@@ -64,6 +65,13 @@ class Tracker:
             name: Seen(self._tracked(values), _usual(values[..., 0]), _usual(torch.cat(everywhere[name])))
             for name, values in joined.items()
         }
+
+    def of_inputs(self, signature: Signature) -> dict[str, Tracked]:
+        """By the inputs' names, for those that track a statistic just as they are."""
+        positions = self._study.query_positions[self._watched]
+        placed = signature.placed(self._episodes.inputs, torch.float64)
+        data = {name: values[:, positions] for name, values in placed.items() if len(values) > 1}
+        return {name: tracked for name, values in data.items() if (tracked := self._tracked(values))}
 
     def _tracked(self, values: AtQueries) -> Tracked | None:
         fits = [(r_squared(known, values), name, words) for name, words, known in self._statistics]

@@ -99,11 +99,12 @@ def _is_written(scores: Scores, unit: Unit) -> bool:
 
 
 def headline(scores: Scores, unit_of_distance: str) -> Iterator[str]:
-    for metric, meaning in _MEANINGS.items():
-        yield f"{metric:<22}{scores.text(metric):<25} {meaning}"
+    meanings = dict(_MEANINGS)
     if not math.isnan(own := scores.value(proof.MODEL_FROM_BAYES.name)):
-        name = proof.FROM_BAYES.name
-        yield f"{name:<22}{scores.text(name):<25} {unit_of_distance}; the model's is {own:.2g}"
+        meanings[proof.FROM_BAYES.name] = f"{unit_of_distance}; the model's is {own:.2g}"
+    width = max(25, *(len(scores.text(metric)) for metric in meanings))
+    for metric, meaning in meanings.items():
+        yield f"{metric:<22}{scores.text(metric):<{width}} {meaning}"
 
 
 def by_unit(scores: Scores, units: Sequence[Unit]) -> Iterator[str]:
