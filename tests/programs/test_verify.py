@@ -67,6 +67,24 @@ def test_what_is_missed_is_laid_at_the_right_unit():
     assert "with no effect: L0H0, L0H2, L0H3, L1H0, L1H1 and L1H3." in str(result)
 
 
+def test_a_program_that_fits_says_which_heads_it_leaves_out_or_points_astray():
+    def of(near_score, *heads):
+        scores = {"near": near_score, "far": "5 * back(2)", "farther": "5 * back(3)"}
+        bound = [f', heads="{head}"' if head else "" for head in heads]
+        lines = [f"{name} = gather(token, score={scores[name]}{end})" for name, end in zip(scores, bound, strict=True)]
+        return program(*lines, "output = 0.2 * near + 2 * far + 1.5 * farther")
+
+    task, source = KINDS["tokens"].task, of("5 * back(1)", "L0H0", "L0H1", "L0H2")
+    model = mechstat.compile(source, task)
+    [right], [wrong] = (
+        mechstat.verify(model, task, each, n=64).meta["verdicts"]
+        for each in (source, of("5 * back(0)", "L0H0", None, None))
+    )
+    assert right.endswith("of what its heads do to it.")
+    assert "swapping L0H1, which is in no gather. It leaves out L0H2, with over 5% of all effects." in wrong
+    assert wrong.endswith("where it has L0H0 look: even attention is nearer to the real pattern.")
+
+
 def test_a_gather_is_named_by_its_variable_whatever_the_lines_of_the_text_given():
     result = verified({"# mechstat": "\n\n# mechstat", "2 * followed": "3 * followed - 2 * token"})
     worst = max(("L0H1", "L1H2"), key=lambda unit: result.value("missed", unit=unit))

@@ -19,7 +19,7 @@ _NEARLY_ALL, _MUCH = 0.8, 0.3
 _NAMED_FOR = 0.85
 # In R², how much better than its parts a variable must track a statistic for that to be said again.
 _BETTER = 0.1
-_MOST_CLAUSES = 2
+_MOST_CLAUSES = 3
 _DATA = ("token", "x", "y", "label")
 _OF_FUNCTIONS = {
     "log": "log_{}",

@@ -24,6 +24,7 @@ _MINOR = 0.005
 _MAJOR = 0.05
 # With `interchange` above this, no unit is worth blaming.
 _NEARLY_ALL = 0.99
+_WORSE_THAN_EVEN = -0.05
 _MOST_GROUPS_SHOWN = 8
 
 
@@ -61,13 +62,23 @@ def verdict(scores: Scores, is_bound: bool) -> str:
 
 
 def blame(scores: Scores, units: Sequence[Unit]) -> Iterator[str]:
-    """Where the most of `interchange` is lost."""
+    """Where the most of `interchange` is lost, and what else is amiss."""
     missed = {unit: scores.value(proof.MISSED.name, unit.name) for unit in units}
     worst = max(missed, key=missed.__getitem__)
     if scores.value(proof.INTERCHANGE.name) < _NEARLY_ALL:
         place = f"gathers `{worst.gathers[0].names[0]}`" if worst.gathers else "is in no gather"
         share = missed[worst] / sum(missed.values())
         yield f"Of its error under swaps, {share:.0%} comes with swapping {worst.name}, which {place}."
+    if scores.value(proof.EXPLAINED.name) >= FITS and any(unit.gathers for unit in units):
+        yield from _flaws(scores, units, worst)
+
+
+def _flaws(scores: Scores, units: Sequence[Unit], blamed: Unit) -> Iterator[str]:
+    """What a program that fits would otherwise be taken to say of the heads."""
+    if left_out := [unit.name for unit in _major(scores, units) if not unit.gathers and unit is not blamed]:
+        yield f"It leaves out {listed(left_out)}, with over {_MAJOR:.0%} of all effects{' each' * (len(left_out) > 1)}."
+    if astray := [unit.name for unit in units if scores.value(proof.PATTERN.name, unit.name) < _WORSE_THAN_EVEN]:
+        yield f"Read nothing into where it has {listed(astray)} look: even attention is nearer to the real pattern."
 
 
 def no_fit(scores: Scores, units: Sequence[Unit], max_constants: int | None) -> str:
