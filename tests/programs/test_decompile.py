@@ -196,6 +196,18 @@ def test_heads_that_share_a_job_are_merged_and_others_are_not():
 
 
 @pytest.mark.slow
+def test_gathers_whose_sign_the_query_decides_are_found():
+    task = mechstat.tasks.Variance(dim=8, n_context=6, sigma_range=(0.99, 1.01))
+    source = program(
+        'ones = gather(dot(x, x), score=3 * source(y), heads="L1H0")',
+        'zeros = gather(dot(x, x), score=-3 * source(y), heads="L1H1")',
+        "output = 0.05 * (dot(x, x) - 8) * (ones - zeros)",
+        signature='Labelled(dim=8, n_classes=2, attention="bidirectional")',
+    )
+    assert min(scores(mechstat.decompile(mechstat.compile(source, task), task, n=256))) > 0.9
+
+
+@pytest.mark.slow
 def test_across_says_which_models_have_the_same_program():
     task = Copying()
     lines = [("back(1)", "L0H0"), ("back(1)", "L0H1"), ("back(2)", "L0H1")]

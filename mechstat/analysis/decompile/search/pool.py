@@ -38,6 +38,7 @@ _FEWEST_VECTORS, _MOST_VECTORS = 12, 96
 _MOST_BUILT_ON = 32
 # Within a kind, a unit of size makes a member this many nats less likely to be drawn.
 _THRIFT = 3.0
+_SHARE_OF_GATED = 500.0
 
 
 class _Kind(NamedTuple):
@@ -47,9 +48,18 @@ class _Kind(NamedTuple):
 
 
 def pools_of(
-    draft: Draft, batch: Batch, n_stages: int, settings: SearchSettings, rng: np.random.Generator
+    draft: Draft,
+    batch: Batch,
+    n_stages: int,
+    settings: SearchSettings,
+    rng: np.random.Generator,
+    gated: bool = False,
 ) -> list[Pool]:
-    """There are too many candidates to try them all, so each round draws its own."""
+    """There are too many candidates to try them all, so each round draws its own.
+
+    Args:
+        gated: Also offer what the teams carry times each of a position's own numbers, less its mean.
+    """
     trials = [Trial(draft, drill.clean()) for drill in batch]
     inputs = list(batch[0].inputs)
     data = [expr for expr in inputs if batch[0].inputs[expr].shape[1] > 1]
@@ -76,6 +86,9 @@ def pools_of(
         ]
         kinds.append(_Kind(6, alike))
         kinds += _derived(bases[-1], trials[0])
+        if gated:
+            gates = list(_centred_numbers([*data, *own], trials[0]))
+            kinds.append(_Kind(_SHARE_OF_GATED, [product(gate, value) for gate in gates for value in carried]))
         pools.append(_by_width(_drawn(kinds, prices, rng), settings))
         if stage + 1 < n_stages:
             for score in (score for score in draft.scores if depth_of(score) == stage):
@@ -96,6 +109,13 @@ def _derived(base: Sequence[Expr], trial: Trial) -> Iterator[_Kind]:
     yield _Kind(2, [coordinate(expr, index) for expr in vectors if expr.width <= NARROW for index in range(expr.width)])
     symbols = [expr for expr in vectors if given("token", expr.width) in trial.drill.inputs]
     yield _Kind(3, [moved for expr in symbols for moved in structured_tables(expr)])
+
+
+def _centred_numbers(variables: Sequence[Expr], trial: Trial) -> Iterator[Expr]:
+    """A vector gives its squared length."""
+    for expr in dict.fromkeys(expr if expr.width == 1 else dot(expr, expr) for expr in variables):
+        mean = float(trial.value(expr, trial.draft.level(expr)).nanmean())
+        yield proposed_sum((1, expr), (-mean, ONE)) if abs(mean) > 1e-6 else expr
 
 
 def structured_tables(symbols: Expr) -> Iterator[Expr]:

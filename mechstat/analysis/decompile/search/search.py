@@ -17,6 +17,8 @@ from mechstat.analysis.decompile.search.trial import Trial
 from mechstat.analysis.decompile.search.workshop import Workshop
 
 _LEAST_ROOM = 14
+# A draft that still misses this share of what an empty one does has found nothing.
+_NO_START = 0.95
 _BOLDER, _LEAST_BOLD = 1.25, 0.25
 # The proof measures a merged pattern on other episodes, and must find the same.
 _MARGIN = 0.01
@@ -78,15 +80,23 @@ class Search:
             draft, _ = self._with_scores()
         yield draft
 
-        # Every team is watched at first, since a chain of gathers is of no use until it is whole.
-        workshop, room = self._workshop, max(_LEAST_ROOM, settings.room * self._planned)
-        for weight in self._weights:
-            workshop.weight_of_patterns, workshop.price = weight, self._price(settings.first_rate)
-            draft = workshop.round(draft, room, math.inf, least_gain=self._price(self._rates[0]))
+        workshop, room, scored = self._workshop, max(_LEAST_ROOM, settings.room * self._planned), draft
+        for draft in self._watched_rounds(scored, room):
             yield draft
+        if draft.scores and workshop.missed(draft) > _NO_START * workshop.missed(self._empty()):
+            # If the query decides the sign of a gather's effect, then no gather shows any gain by itself.
+            *_, draft = self._watched_rounds(scored, room, gated=True)
 
         workshop.weight_of_patterns = settings.weight_of_patterns
         yield from self._rounds(simplified(replace(draft, watched=())), room)
+
+    def _watched_rounds(self, draft: Draft, room: float, gated: bool = False) -> Iterator[Draft]:
+        """Every team is watched at first, since a chain of gathers is of no use until it is whole."""
+        workshop = self._workshop
+        for weight in self._weights:
+            workshop.weight_of_patterns, workshop.price = weight, self._price(self._settings.first_rate)
+            draft = workshop.round(draft, room, math.inf, self._price(self._rates[0]), gated)
+            yield draft
 
     def _rounds(self, draft: Draft, room: float) -> Iterator[Draft]:
         workshop, settings, n_idle, boldness = self._workshop, self._settings, 0, 1.0

@@ -66,11 +66,11 @@ class Workshop:
             draft, _ = descended(self._tidied(larger), loss, self._batches, _AFTER_GROWING[1:], rng)
         return draft
 
-    def round(self, draft: Draft, room: float, limit: float, least_gain: float = 0) -> Draft:
+    def round(self, draft: Draft, room: float, limit: float, least_gain: float = 0, gated: bool = False) -> Draft:
         """Grown by about `room`, tuned, and then pruned of what is idle or is past `limit` constants."""
         scale = self._settings.scale(draft.n_constants)
         settings, rng, batch = self._settings, self._rng, self._batch(_BATCHES_FOR_RANKING + scale - 1)
-        pools = pools_of(draft, self._batch(), draft.last_stage + 1, settings, rng)
+        pools = pools_of(draft, self._batch(), draft.last_stage + 1, settings, rng, gated)
         uses = uses_in(draft, draft.last_stage, settings.n_uses, rng)
         menu = Menu(draft, self._some_teams(draft), pools, uses, batch[0])
         draft = grown(menu, self._loss, batch, room, _HOPE * max(self.price, least_gain), rng)
