@@ -217,6 +217,7 @@ def test_given_pairs_are_split_so_that_the_judged_ones_are_unseen():
     assert "judged on the other half" in repr(result)
 
 
+@pytest.mark.slow
 def test_heads_carry_their_descriptions():
     model, _ = found("induction")
     explanation = mechstat.explain(model, model.task, 1, n=8)

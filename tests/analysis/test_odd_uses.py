@@ -59,6 +59,7 @@ def test_a_function_that_edits_its_argument_harms_nothing():
     assert result.value("distance", estimator="bayes") == mechstat.compare(model, A, "bayes", n=16).value("distance")
 
 
+@pytest.mark.slow
 def test_results_and_pages_say_what_changes_their_meaning(tmp_path):
     model = small_model(A)
     assert "task's own distribution" not in repr(mechstat.ablate(model, A, n=4))

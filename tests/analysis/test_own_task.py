@@ -89,6 +89,7 @@ def test_a_sampler_alone_is_enough_to_train_evaluate_ablate_and_use_the_lens(tmp
     assert mechstat.ablate(model, task, site="attn_out", by_position=False).value("loss_change") > 0
 
 
+@pytest.mark.slow
 def test_the_report_says_what_would_enable_what_it_skipped(tmp_path):
     page = mechstat.report(small_model(Bare()), Bare(), tmp_path / "bare.html", n=16).read_text("utf-8")
     skipped = page.partition("What was skipped?")[2].partition("</section>")[0]

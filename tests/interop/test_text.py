@@ -234,6 +234,7 @@ def test_a_number_too_long_for_its_positions_and_another_task_are_refused():
         mechstat.evaluate(wrapped(), TASK.replace(n_context=4))
 
 
+@pytest.mark.slow
 def test_a_large_models_report_leaves_out_the_slow_steps_unless_they_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr("mechstat.reporting.sections.section._MOST_WEIGHTS", 0)
     brief = mechstat.report(wrapped(), out=tmp_path / "brief.html", n=16).read_text()

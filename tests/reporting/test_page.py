@@ -67,6 +67,7 @@ def test_other_tasks_get_a_page(name, tmp_path):
     assert not re.search(r"\bnan\b", text_of(page))
 
 
+@pytest.mark.slow
 def test_no_caveat_is_left_off_the_page(tmp_path, monkeypatch):
     caveats = [f"Caveat number {index}." for index in range(8)]
     monkeypatch.setattr("mechstat.analysis.engine.study.caveats", lambda table: caveats)
@@ -102,6 +103,7 @@ def test_bad_requests_are_refused_before_any_work(tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
 
 
+@pytest.mark.slow
 def test_random_weights_get_no_algorithm_and_no_prior(tmp_path):
     page = mechstat.report(small_model(TASKS["markov"]), out=tmp_path / "page.html", n=64).read_text("utf-8")
     answers = " ".join(re.findall('<dd>[^<]*|class="answer">[^<]*', page))

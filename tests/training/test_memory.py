@@ -31,6 +31,7 @@ def draws(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 def test_large_episodes_are_drawn_a_few_at_a_time(draws):
     task = tasks.Markov(vocab=5, length=8)
     model = small_model(task)

@@ -73,7 +73,7 @@ class Pruner:
             near_one = [slot for slot, constant in enumerate(draft.constants) if 0.5 < abs(constant) < 2]
             tuned = [slot for slot in near_one if self._tuned[slot]]
             self._cuts += [Cut(slot, math.copysign(1, draft.constants[slot]), SIZE_OF_A_CONSTANT, 1) for slot in tuned]
-        self._before: dict[tuple[Expr | Drill, ...], float] = {}
+        self._before: dict[tuple[tuple[Expr, ...], tuple[Drill, ...]], float] = {}
 
     def pruned(self, price: float) -> Draft:
         """With the cheapest cuts that meet the quota, and any others that cost less than `price` for a unit of size.
@@ -145,7 +145,7 @@ class Pruner:
     def _rise(self, draft: Draft, batch: Batch) -> float:
         """Losing a gather is no gain for having lost its pattern's error too."""
         scores = sorted(draft.live_scores, key=str)
-        if (key := (*scores, *batch)) not in self._before:
+        if (key := (tuple(scores), tuple(batch))) not in self._before:
             self._before[key] = self._taming.mean(self._loss.of_pairs(self._draft, batch, scores))
         return self._taming.mean(self._loss.of_pairs(draft, batch, scores)) - self._before[key]
 
