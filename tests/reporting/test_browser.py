@@ -247,4 +247,6 @@ def test_the_printed_command_makes_the_same_page(open_page, two_models):
     before, command = page.text_content("body"), shlex.split(page.inner_text("#provenance pre"))
     assert str(two_models.parent) not in before
     subprocess.run([sys.executable, "-m", *command], cwd=two_models.parent, check=True)
-    assert open_page(two_models).text_content("body") == before
+    # Midnight may pass between the two.
+    date = re.compile(r"\d{4}-\d\d-\d\d(?= with mechstat)")
+    assert date.sub("", open_page(two_models).text_content("body")) == date.sub("", before)
