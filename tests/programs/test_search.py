@@ -270,7 +270,8 @@ def test_a_rescaled_input_is_not_named_for_what_the_input_tracks():
     scaled, score = proposed_sum((1.1, x)), bench.empty.scores[0]
     draft = opened(bench.empty.with_terms(bench.empty.output, {dot(scaled, gathered(score, scaled)): 2.0}))
     found = Found(Trial(draft, bench.drill.clean()), {team.score: team.heads for team in bench.survey.teams})
-    text = str(Author(found, bench.survey.signature, Tracker(bench.survey.study, with_statistics=True)).program())
+    tracker = Tracker(bench.survey.study, bench.survey.signature, with_statistics=True)
+    text = str(Author(found, bench.survey.signature, tracker).program())
     assert re.findall(r"(\w+) tracks", text) == ["like_centroid"]
     assert re.search(r"like_centroid += gather", text)
 

@@ -23,7 +23,7 @@ class Author:
         plain = labels_of(found.trial)
         seen = tracker.seen(self._written(plain))
         self._labels = labels_of(
-            found.trial, {expr: seen[label.name] for expr, label in plain.items()}, tracker.of_inputs(signature)
+            found.trial, {expr: seen[label.name] for expr, label in plain.items()}, tracker.of_inputs
         )
 
     def program(self, doubted: Collection[Heads] = ()) -> Program:

@@ -58,7 +58,7 @@ def decompile(
     study.note_fresh_draws("The donors, and the episodes that the search saw,")
     has_learned = skill(study, study.sample).beats_a_constant
     # A statistic that fails should do so before the search, and not after it.
-    tracker = Tracker(study, with_statistics=has_learned)
+    tracker = Tracker(study, signature, with_statistics=has_learned)
     keep_freed_memory()
 
     with flushing_denormals():

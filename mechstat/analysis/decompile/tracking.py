@@ -44,12 +44,14 @@ class Seen(NamedTuple):
 
 
 class Tracker:
-    def __init__(self, study: Study, with_statistics: bool) -> None:
+    def __init__(self, study: Study, signature: Signature, with_statistics: bool) -> None:
         self._study, n_queries = study, len(study.grouping.queries)
         self._watched = slice(None, None, math.ceil(n_queries / _MOST_QUERIES_OF_AN_EPISODE))
         n = max(_FEWEST_EPISODES, _QUERIES // n_queries)
         self._episodes = concatenate([chunk.episodes for chunk in study.sample.for_fitting(n, "naming")])
         self._statistics = list(self._of_the_task()) if with_statistics else []
+        #: By the inputs' names, for those that track a statistic just as they are.
+        self.of_inputs = self._of_inputs(signature)
 
     def seen(self, program: Program) -> dict[str, Seen]:
         """By the variables' names."""
@@ -66,8 +68,7 @@ class Tracker:
             for name, values in joined.items()
         }
 
-    def of_inputs(self, signature: Signature) -> dict[str, Tracked]:
-        """By the inputs' names, for those that track a statistic just as they are."""
+    def _of_inputs(self, signature: Signature) -> dict[str, Tracked]:
         positions = self._study.query_positions[self._watched]
         placed = signature.placed(self._episodes.inputs, torch.float64)
         data = {name: values[:, positions] for name, values in placed.items() if len(values) > 1}

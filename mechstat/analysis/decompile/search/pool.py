@@ -38,6 +38,7 @@ _FEWEST_VECTORS, _MOST_VECTORS = 12, 96
 _MOST_BUILT_ON = 32
 # Within a kind, a unit of size makes a member this many nats less likely to be drawn.
 _THRIFT = 3.0
+# Far above the other kinds' shares, since those have already been tried in vain.
 _SHARE_OF_GATED = 500.0
 
 

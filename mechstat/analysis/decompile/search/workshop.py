@@ -103,6 +103,7 @@ class Workshop:
 
     def loose_teams(self, draft: Draft, margin: float = 0.0) -> list[Team]:
         """Those with several heads, whose one score explains too little of their mean pattern."""
+        # This is asked several times in a round, so it uses half the drills.
         clean, loose = [drill.clean() for drill in self._checking[::2]], []
         for team in self._merged_teams(draft):
             loss = replace(self._loss, pattern_weights={team.score: 1.0}, with_outputs=False)
@@ -140,8 +141,8 @@ class Workshop:
     def _rebound(self, draft: Draft) -> Draft:
         """A minor team may have taken on the job of one that was left out, and no small move can undo that."""
         for minor, major in permutations(self._survey.teams, 2):
-            is_unused = minor.score in draft.live_scores and major.score not in draft.live_scores
-            if is_unused and minor.layer == major.layer and minor.effect < major.effect:
+            may_stand_in = minor.score in draft.live_scores and major.score not in draft.live_scores
+            if may_stand_in and minor.layer == major.layer and minor.effect < major.effect:
                 draft = min(draft, handed_over(draft, minor.score, major.score), key=self.missed)
         return draft
 
