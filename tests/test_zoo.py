@@ -1,6 +1,7 @@
 """The bundled weights are what their recipes say, and do what the docs claim."""
 
 import pytest
+import torch
 from small import values
 
 import mechstat
@@ -81,3 +82,26 @@ def test_only_mixed_training_teaches_a_model_to_choose_the_dimension(mixed, cont
 def test_llamas_block_comes_near_to_bayes_too():
     model = mechstat.load("markov-llama")
     assert mechstat.compare(model, model.task, "bayes", n=256).value("distance") < 0.01
+
+
+def test_one_layer_of_linear_attention_takes_the_best_gradient_step():
+    model = mechstat.load("linear-attention")
+    episodes = model.task.sample(2048)
+    x, y, n, dim = episodes.inputs["x"], episodes.inputs["y"], 20, 5
+    step = torch.einsum("ed,epd,ep->e", x[:, -1], x[:, :-1], y[:, :-1]) / (n + dim + 1)
+    prediction = model.predict(episodes)[:, -1, 0]
+    assert (prediction - step).square().mean() < 0.01 * prediction.var()
+
+    named = mechstat.identify(model, model.task, ["ridge", "gradient_descent"], n=256)
+    assert named.meta["best"] == "gradient_descent"
+    assert named.fitted["gradient_descent"].parameters == pytest.approx({"steps": 1, "rate": n / (n + dim + 1)}, 0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "most"), [("linear-attention", 4), ("linear-attention-deep", None)])
+def test_linear_attention_decompiles(name, most):
+    model = mechstat.load(name)
+    result = mechstat.decompile(model, model.task, most)
+    assert result.value("explained") > (0.99 if most else 0.98)
+    assert most is None or result.value("interchange") > 0.99
+    assert ("far outside its usual range" in str(result.meta["notes"])) == (most is None)

@@ -42,6 +42,8 @@ class QueryEncoding(Encoding):
 
 
 class FunctionBackend(Backend):
+    route = "function"
+
     def __init__(self, function: Predictor, task: Task) -> None:
         self._predict, self._width = shape_checked(task, "the model", function), task.output.width
 

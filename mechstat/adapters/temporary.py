@@ -21,6 +21,14 @@ def all_modules(model: nn.Module) -> set[nn.Module]:
     return {module for root in roots(model) for module in root.modules()}
 
 
+def users_hooks(module: nn.Module) -> list[Any]:
+    """Hugging Face leaves hooks of its own on a model that was once asked for its hidden states."""
+    hooks = (
+        hook for part in module.modules() for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
+    )
+    return [hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith("transformers.")]
+
+
 def turn(model: nn.Module) -> AbstractContextManager[object]:
     """Our changes show to all who use the model, so threads take turns, however often it has been wrapped."""
     with _MAKING_A_LOCK:

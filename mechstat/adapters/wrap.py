@@ -1,5 +1,6 @@
 """mechstat.wrap: someone else's live model as the subject of the analyses."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 from mechstat.adapters.function import FunctionBackend, QueryEncoding
-from mechstat.adapters.modules.calling import InputsFunction
+from mechstat.adapters.hooked.calling import InputsFunction
 from mechstat.adapters.modules.encoding import Answers
 from mechstat.adapters.modules.opening import HuggingFaceModel, TokenModule, is_hugging_face, open_module
 from mechstat.adapters.modules.site_map import SiteMap
@@ -21,6 +22,7 @@ from mechstat.adapters.vocabulary import SymbolTokens, Token, TokenIds
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.forms import Tokens
+from mechstat.core.outputs import Prediction
 from mechstat.core.task import Task, check_declared
 from mechstat.subject.backend import Backend, Encoding
 from mechstat.subject.subject import Subject
@@ -57,6 +59,7 @@ def wrap(
         inputs: A function from episodes to what a module is called with: a tensor, a tuple or a dict of keywords.
             By default the episodes' tokens, or their inputs by name if `forward` takes those names.
         answers: The positions of the sequence at which a module answers, one per query: an index, a slice or a list.
+            If it answers only some queries, such as the last, name only theirs. `predict` has NaN at the others.
         sites: The submodule at each kind of site, as in `{"resid_post": "layers.*", "z": "layers.*.out:input"}`.
             Hugging Face's, nanoGPT's and `nn.TransformerEncoder`'s blocks are found without it.
         n_heads: For the sites `q`, `k`, `v` and `z` in `sites`.
@@ -111,6 +114,12 @@ class Wrapped(Subject):
     @property
     def backend(self) -> Backend:
         return self._backend
+
+    def predict(self, episodes: Episodes) -> Prediction:
+        prediction, answered = super().predict(episodes), self.layout(episodes).answered
+        if answered is not None:
+            prediction[:, [query for query in range(prediction.shape[1]) if query not in answered]] = math.nan
+        return prediction
 
     @property
     def cfg(self) -> Any:

@@ -115,6 +115,7 @@ def _opened(run: Run) -> Subject:
 
 def _described(model: Subject) -> dict[str, Any]:
     found = asdict(model.shape)
+    found["windows"] = [(layer, window) for layer, window in enumerate(model.shape.windows) if window]
     if architecture := getattr(model, "architecture", None):
         widths = {"d_head": architecture.head_width, "d_mlp": architecture.mlp_width}
         found |= architecture.model_dump() | widths

@@ -17,6 +17,7 @@ from mechstat.core.family import Family
 from mechstat.core.forms import Form
 from mechstat.core.memory import drawn_at_once, require_memory
 from mechstat.core.outputs import Output, Prediction
+from mechstat.core.queries import Queries, query_indices
 from mechstat.core.randomness import rng_for
 
 Predictor = Callable[[Episodes], Prediction]
@@ -106,6 +107,10 @@ class Task:
     def draw(self, n: int, rng: np.random.Generator) -> Episodes:
         """Draw `n` episodes from `rng` alone. Further keyword arguments are latents that `sample` can pin."""
         raise MechstatError(f"{type(self).__name__} needs a method draw(self, n, rng) that returns Episodes.")
+
+    def counted_queries(self) -> Queries:
+        """The queries that training scores, and that analyses look at by default, as in `-1`. None means all."""
+        return None
 
     def oracle(self, episodes: Episodes) -> Prediction:
         """The best prediction given the episode's latents."""
@@ -216,6 +221,11 @@ def check_declared(task: object) -> None:
         isinstance(getattr(task, "form", None), Form),
         f"{name} must declare `form`: mechstat.Labelled(...), Tokens(...), Vectors(...) or Pairs(...).",
     )
+
+
+def counted(task: Task) -> list[int]:
+    """The indices of the task's counted queries."""
+    return query_indices(task.counted_queries(), task.form.n_queries, f"{type(task).__name__}.counted_queries()")
 
 
 def check_episodes(task: Task, episodes: Episodes) -> None:

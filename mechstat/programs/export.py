@@ -48,6 +48,9 @@ def _inputs(signature: Signature) -> Iterator[str]:
             yield f"token = padded({token}, {signature.prefix}, 0)" if signature.prefix else f"token = {token}"
         case Vectors(dim=dim):
             yield f"x = points(x, {dim})"
+        case Pairs(dim=dim) if signature.is_joined:
+            yield f"x = points(x, {dim})"
+            yield "y = padded(np.asarray(y, dtype=float)[:, :-1, None], 0, 1)"
         case Pairs(dim=dim):
             yield f"x = at_every_second(points(x, {dim}), 0)"
             yield "y = at_every_second(np.asarray(y)[..., None], 1)"
@@ -63,7 +66,7 @@ def _inputs(signature: Signature) -> Iterator[str]:
 def _positions(signature: Signature) -> Iterator[str]:
     yield f"{_N} = {'token' if isinstance(signature.form, Tokens) else 'x'}.shape[1]"
     yield f"position = np.arange({_N}, dtype=float)[None, :, None]"
-    if isinstance(signature.form, Labelled):
+    if isinstance(signature.form, Labelled) or signature.is_joined:
         yield f"is_query = 1.0 * (position == {_N} - 1)"
     if signature.interleaved:
         yield "is_y = position % 2"
@@ -87,8 +90,9 @@ class _Writer:
         yield f"{_SCORE} = {terms[0]}"
         yield from (f"{_SCORE} = {_SCORE} + {term}" for term in terms[1:])
         rule = ", linear=True" if line.linear else ""
+        visible = _VISIBLE if line.window is None else f"within({_VISIBLE}, {line.window})"
         for name, value in zip(line.names, line.values, strict=True):
-            yield f"{self._renamed[name]} = gather({self._expression(value)}, {_SCORE}, {_VISIBLE}{rule})"
+            yield f"{self._renamed[name]} = gather({self._expression(value)}, {_SCORE}, {visible}{rule})"
 
     def _term(self, term: Term) -> str:
         product = f"pairwise({self._expression(term.dest)}, {self._expression(term.source)})"

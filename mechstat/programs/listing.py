@@ -56,6 +56,8 @@ class Gather:
     #: Whether the weights are the scores themselves, and not their softmax.
     linear: bool = False
     margin: Margin = Margin()
+    #: The distance from which on its sources are hidden.
+    window: int | None = None
 
     @property
     def expressions(self) -> tuple[Node, ...]:

@@ -1,7 +1,6 @@
 """Whether a program is for these episodes, or for this task."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, require
@@ -31,7 +30,7 @@ def check_episodes_match(listing: Listing, episodes: Episodes) -> None:
 def task_mistakes(listing: Listing, task: Task) -> Iterator[Mistake]:
     signature = listing.signature
     if task.form.with_length(1) != signature.form:
-        wanted = replace(Signature.of(task.form), causal=signature.causal)
+        wanted = Signature.of(task.form, causal=signature.causal)
         yield listing.signature_margin.number, f"It takes {signature}, and {task} gives {wanted}."
     if (width := listing.widths[OUTPUT]) != task.output.width:
         yield (

@@ -105,6 +105,10 @@ def by_offset(values: np.ndarray, n_positions: int) -> np.ndarray:
     return np.broadcast_to(np.ravel(values), 2 * n_positions - 1)[index[:, None] - index + n_positions - 1]
 
 
+def within(visible: np.ndarray, window: int) -> np.ndarray:
+    return np.triu(np.tril(visible, window - 1), 1 - window)
+
+
 def gather(values: np.ndarray, score: np.ndarray, visible: np.ndarray, linear: bool = False) -> np.ndarray:
     """The weighted mean of the values at the sources that each destination may see."""
     weights = np.where(visible, score, 0) if linear else softmax(np.where(visible[None], score, -np.inf))

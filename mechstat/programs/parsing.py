@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from mechstat.core.errors import MechstatError, require, unknown
+from mechstat.core.errors import MechstatError, require, unknown, whole_number
 from mechstat.core.heads import heads_named
 from mechstat.programs.expressions import ExpressionReader, quoted
 from mechstat.programs.functions import described
@@ -20,7 +20,7 @@ from mechstat.programs.terms import terms_of
 #: A sum or a product nests one deeper with each of its terms.
 MAX_NESTING = 100
 
-_GATHER_KEYWORDS = ("score", "heads", "linear")
+_GATHER_KEYWORDS = ("score", "heads", "linear", "window")
 _SIGNATURE_FIRST = "A program first states what it takes, as in `inputs = Tokens(vocab=3)`."
 #: Without a signature these may or may not be inputs, so no line is blamed for reading them.
 _ANY_INPUT = ("position", "token", "x", "y", "label", "is_query", "is_y")
@@ -100,9 +100,10 @@ class _Parser:
                 raise unknown("argument of gather", keyword, _GATHER_KEYWORDS)
         heads = tuple(heads_named(_literal(keywords["heads"]))) if "heads" in keywords else ()
         linear = _literal(keywords["linear"]) if "linear" in keywords else False
+        window = whole_number("window", _literal(keywords["window"]), 1) if "window" in keywords else None
         # It is kept whatever is wrong with its values, so that its heads are checked too.
         sound = tuple(value for value in values if value is not None)
-        self.lines.append(Gather(names, sound, score, heads, bool(linear), margin))
+        self.lines.append(Gather(names, sound, score, heads, bool(linear), margin, window))
         require(isinstance(linear, bool), "linear is True or False.")
         require("score" in keywords or not linear, "A linear gather's weights are its score, so it needs one.")
         require(len(values) == len(names), f"This gathers {len(values)} values into {len(names)} variables.")

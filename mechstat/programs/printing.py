@@ -56,6 +56,8 @@ def _arguments(line: Gather, write_score: Callable[[Node], str]) -> list[str]:
         parts.append(f"score={write_score(line.score)}")
     if line.linear:
         parts.append("linear=True")
+    if line.window is not None:
+        parts.append(f"window={line.window}")
     if line.heads:
         names = ", ".join(f'"{head}"' for head in line.heads)
         parts.append(f"heads={names}" if len(line.heads) == 1 else f"heads=[{names}]")

@@ -66,10 +66,9 @@ class Setting:
         """A destination's position less a source's, from the largest down to the most negative."""
         return torch.arange(len(self.positions) - 1, -len(self.positions), -1)
 
-    @cached_property
-    def mask(self) -> Float[Tensor, "1 offset 1"]:
+    def mask(self, gather: Gather) -> Float[Tensor, "1 offset 1"]:
         """What hides the sources that a destination may not see from its softmax."""
-        hidden = (self.offsets < 0) & self.listing.signature.causal
+        hidden = ~self._in_sight(gather, self.offsets)
         return self.constants.new_zeros(1, len(hidden), 1).masked_fill(hidden[:, None], -math.inf)
 
     @cached_property
@@ -82,8 +81,11 @@ class Setting:
         return self.positions if line.names[0] in self.listing.seen_from_elsewhere else self.wanted
 
     def visible(self, gather: Gather) -> Bool[Tensor, "dest source"]:
-        sees_all = not self.listing.signature.causal
-        return (self.rows_of(gather)[:, None] >= self.positions) | sees_all
+        return self._in_sight(gather, self.rows_of(gather)[:, None] - self.positions)
+
+    def _in_sight(self, gather: Gather, offsets: Int[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
+        is_near = offsets.abs() < (gather.window or len(self.positions))
+        return is_near & (offsets >= 0) if self.listing.signature.causal else is_near
 
 
 class Run:
@@ -156,7 +158,8 @@ class Run:
         setting = self.setting
         dests, sources = setting.rows_of(gather), setting.positions
         # The biases and the mask are summed by offset, before they are spread over all pairs of positions.
-        bias = torch.zeros_like(setting.mask) if gather.linear else setting.mask
+        mask = setting.mask(gather)
+        bias = torch.zeros_like(mask) if gather.linear else mask
         for term in gather.terms:
             if term.is_bias:
                 bias = bias + self._at(term.offset, setting.offsets)

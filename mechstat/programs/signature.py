@@ -13,7 +13,9 @@ from mechstat.core.forms import FORMS, Form, Labelled, Pairs, Tokens
 from mechstat.programs.functions import MAX_WIDTH, Value
 
 _FORMS = {form.__name__: form for form in FORMS.values()}
-_LAYOUTS, _DIRECTIONS = ("summed", "interleaved"), ("causal", "bidirectional")
+_DIRECTIONS = ("causal", "bidirectional")
+#: For the forms that have a choice. The first is the default.
+_LAYOUTS: dict[type[Form], tuple[str, str]] = {Labelled: ("summed", "interleaved"), Pairs: ("interleaved", "joined")}
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,15 @@ class Signature:
     prefix: int = 0
 
     @classmethod
-    def of(cls, form: Form, interleaved: bool = False, causal: bool = True, prefix: int = 0) -> Self:
-        return cls(form.with_length(1), interleaved or isinstance(form, Pairs), causal, prefix)
+    def of(cls, form: Form, interleaved: bool | None = None, causal: bool = True, prefix: int = 0) -> Self:
+        """By default, only pairs are interleaved."""
+        return cls(form.with_length(1), isinstance(form, Pairs) if interleaved is None else interleaved, causal, prefix)
 
     @classmethod
     def parse(cls, form_name: str, keywords: Mapping[str, Any]) -> Self:
         kind = _FORMS[choose("form", form_name, _FORMS)]
         sizes = [field.name for field in fields(kind) if field.name != kind.length_field]
-        options = ["attention", *{Labelled: ["layout"], Tokens: ["prefix"]}.get(kind, [])]
+        options = ["attention", *{Labelled: ["layout"], Pairs: ["layout"], Tokens: ["prefix"]}.get(kind, [])]
         for name in keywords:
             require(name != kind.length_field, f"A program runs at any length, so leave out {name}.")
             if name not in (*sizes, *options):
@@ -43,17 +46,18 @@ class Signature:
         given = {name: whole_number(name, keywords[name], 1) for name in sizes if name in keywords}
         prefix = whole_number("prefix", keywords.get("prefix", 0))
         require(max(prefix, *given.values()) <= MAX_WIDTH, f"No size may be past {MAX_WIDTH:,}.")
+        layout = choose("layout", keywords["layout"], _LAYOUTS[kind]) if "layout" in keywords else None
         return cls.of(
             kind(**given, **{kind.length_field: 1}),
-            interleaved=choose("layout", keywords.get("layout", "summed"), _LAYOUTS) == "interleaved",
+            interleaved=None if layout is None else layout == "interleaved",
             causal=choose("attention", keywords.get("attention", "causal"), _DIRECTIONS) == "causal",
             prefix=prefix,
         )
 
     def __str__(self) -> str:
         keywords = [f"{name}={size}" for name, size in asdict(self.form).items() if name != self.form.length_field]
-        if self.interleaved and isinstance(self.form, Labelled):
-            keywords.append('layout="interleaved"')
+        if self.interleaved != isinstance(self.form, Pairs):
+            keywords.append(f'layout="{_LAYOUTS[type(self.form)][1]}"')
         if self.prefix:
             keywords.append(f"prefix={self.prefix}")
         if not self.causal:
@@ -61,11 +65,21 @@ class Signature:
         return f"{type(self.form).__name__}({', '.join(keywords)})"
 
     @property
+    def is_joined(self) -> bool:
+        """Whether a point shares its position with its response, so that only the last can be a query."""
+        return isinstance(self.form, Pairs) and not self.interleaved
+
+    @property
     def queries(self) -> slice:
         """The positions at which the output is read."""
         if isinstance(self.form, Labelled):
             return slice(-1, None)
         return slice(0, None, 2) if self.interleaved else slice(self.prefix, None)
+
+    @property
+    def answered(self) -> slice:
+        """Among the queries, those whose output is a prediction."""
+        return slice(-1, None) if self.is_joined else slice(None)
 
     def n_positions(self, length: int) -> int:
         return self.prefix + length * (2 if self.interleaved else 1) + isinstance(self.form, Labelled)
@@ -86,6 +100,9 @@ class Signature:
         elif isinstance(form, Labelled):
             held |= self._examples_and_query(given, form.n_classes)
             held["is_query"] = position == position.max()
+        elif self.is_joined:
+            held["is_query"] = position == position.max()
+            held |= {"x": given["x"], "y": given["y"][..., None] * ~held["is_query"]}
         elif isinstance(form, Pairs):
             held |= {"x": _at_every_second(given["x"], 0), "y": _at_every_second(given["y"][..., None], 1)}
         else:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
-from mechstat.analysis.heads.probabilities import are_probabilities
+from mechstat.analysis.engine.mixing import are_probabilities
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, require
 from mechstat.core.forms import Form, Labelled, Tokens

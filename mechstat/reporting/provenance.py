@@ -6,8 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mechstat.analysis.engine.grouping import Grouping, Queries
 from mechstat.core.files import portable
+from mechstat.core.queries import Queries, query_indices
 from mechstat.core.task import Task
 from mechstat.core.version import __version__
 from mechstat.subject.subject import Subject
@@ -115,7 +115,7 @@ def rebuilding_call(models: Mapping[str, Subject], task: Task, out: Path, option
     loads = ", ".join(f"{label!r}: " * labelled + _loading_call(model) for label, model in models.items())
     given = {name: value for name, value in options._asdict().items() if value is not None and value != ""}
     if "queries" in given:
-        given["queries"] = Grouping.parse(options.queries, None, task.sample(1)).queries
+        given["queries"] = query_indices(options.queries, task.form.n_queries)
     built_in = type(task).__module__.startswith("mechstat.tasks.")
     arguments = [
         f"{{{loads}}}" if labelled else loads if len(models) == 1 else f"[{loads}]",

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from mechstat.adapters.wrap import wrap
-from mechstat.analysis.engine.grouping import Grouping, Queries
+from mechstat.analysis.engine.answering import chosen_queries
 from mechstat.core.errors import MechstatError, require, whole_number
 from mechstat.core.files import StrPath, check_writable, portable, write_atomically
 from mechstat.core.progress import progress_bar
+from mechstat.core.queries import Queries
 from mechstat.core.task import Predictor, Task, check_declared
 from mechstat.reporting.attention import attention_data
 from mechstat.reporting.findings import ATTENTION, chosen_sections, investigate
@@ -51,7 +52,7 @@ def report(
         note: A line of your own for the top of the page.
         sections: Which to run, by the names in the page's contents bar or by their analyses. By default all, except
             that a model with over 20 million weights in its blocks skips the steps that would take minutes.
-        queries: Which of an episode's queries count: an index, a slice or a list. By default, all.
+        queries: Which of an episode's queries count: an index, a slice or a list. By default, as the task says.
     """
     return write_report(model, task, out, Options(n, seed, str(note), sections, queries), command=None)
 
@@ -63,7 +64,7 @@ def write_report(model: Models, task: Task | None, out: StrPath, options: Option
     for subject in models.values():
         subject.check_fits(task)
     n, seed = None if options.n is None else whole_number("n", options.n, 1), whole_number("seed", options.seed)
-    anchors, queries = chosen_sections(options.sections), Grouping.parse(options.queries, None, task.sample(1)).queries
+    anchors, queries = chosen_sections(options.sections), chosen_queries(list(models.values()), task, options.queries)
     require(Path(out).suffix.lower() in (".html", ".htm"), f"The report is a web page, so {out} should end in .html.")
     path, chapters = check_writable(out), []
     with progress_bar(transient=True) as bar:

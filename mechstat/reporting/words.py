@@ -25,6 +25,8 @@ def task_in_words(task: Task) -> str:
 def queries_in_words(queries: list[int], task: Task) -> str:
     if len(queries) == task.form.n_queries:
         return ""
+    if queries == [task.form.n_queries - 1]:
+        return "Only the last query counts here."
     is_stretch = len(queries) > 2 and queries == list(range(queries[0], queries[-1] + 1))
     listed = f"{queries[0]} to {queries[-1]}" if is_stretch else ", ".join(map(str, queries))
     return f"Only these queries count here, numbered from 0: {listed}."

@@ -59,6 +59,9 @@ class Encoding(ABC):
 class Backend(ABC):
     """Runs a model on encoded inputs. Several threads may use one at once."""
 
+    #: How the model is run, for a result to record: "native", "twin", "hooks" or "function".
+    route = "native"
+
     @property
     @abstractmethod
     def shape(self) -> Shape: ...

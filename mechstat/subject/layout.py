@@ -1,9 +1,9 @@
 """Where things sit in a model's sequence, and ways to pick some of its positions."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from mechstat.core.forms import Form, Labelled, Tokens
+from mechstat.core.forms import Form, Labelled, Pairs, Tokens
 
 #: An index along an axis of positions or queries.
 Rows = slice | list[int]
@@ -21,6 +21,8 @@ class Layout:
     labels: tuple[str, ...]
     #: The example (a token, a point with its label, or the query) that each position tells of, or -1. None if unknown.
     examples: tuple[int, ...] | None
+    #: The only queries that the model answers, if it doesn't answer all.
+    answered: tuple[int, ...] | None = None
     #: Whether some positions are blank in some episodes, as where numbers in a text take more or fewer tokens.
     ragged: bool = False
     #: Finds the way out of a ragged layout, which may take a while.
@@ -38,9 +40,15 @@ class Layout:
     def query_positions(self, queries: Rows = ALL_ROWS) -> list[int]:
         return picked(picked(range(self.n_positions), self.queries), queries)
 
+    def answer_positions(self) -> list[int]:
+        return self.query_positions(ALL_ROWS if self.answered is None else list(self.answered))
+
 
 def standard_layout(form: Form, interleaved: bool = False) -> Layout:
-    """A position for each example or, if `interleaved`, one for its point and one for its label or response."""
+    """A position for each example or, if `interleaved`, one for its point and one for its label or response.
+
+    Where a point shares a position with its response, only the last, whose response is withheld, can be a query.
+    """
     n_examples = next(iter(form.shapes().values()))[0]
     names = ("x", "y") if interleaved else ("t",) if isinstance(form, Tokens) else ("x",)
     labels = [f"{name}{index}" for index in range(n_examples) for name in names]
@@ -48,7 +56,16 @@ def standard_layout(form: Form, interleaved: bool = False) -> Layout:
     queries = slice(0, None, 2) if interleaved else ALL_ROWS
     if isinstance(form, Labelled):
         labels, queries = [*labels, "query"], slice(-1, None)
-    return Layout.of(labels, queries, (position // len(names) for position in range(len(labels))), **groups)
+    answered = None
+    if isinstance(form, Pairs) and not interleaved:
+        labels, answered = [*labels[:-1], "query"], (n_examples - 1,)
+    examples = (position // len(names) for position in range(len(labels)))
+    return replace(Layout.of(labels, queries, examples, **groups), answered=answered)
+
+
+def hides_later_positions(form: Form, layout: Layout, queries: Sequence[int]) -> bool:
+    """Whether one of these queries is followed by something that it must not see."""
+    return bool(form.unseen(0)) and min(layout.query_positions(list(queries))) < layout.n_positions - 1
 
 
 def picked(positions: Sequence[int], rows: Rows) -> list[int]:

@@ -20,6 +20,8 @@ class Shape:
     has_mlps: bool
     #: Whether a layer's MLP reads the stream beside its attention, and not after it.
     parallel: bool = False
+    #: For each layer, how many sources a position sees, or None for all. Empty if that can only be told by trying.
+    windows: tuple[int | None, ...] = ()
     #: The kinds of site that the model may have, but that we can't reach. A size that we can't tell is then 0.
     hidden: frozenset[str] = frozenset()
     #: What would bring them within reach.

@@ -63,5 +63,10 @@ class Site:
         return KINDS[self.kind].head_axis
 
 
+def projected(site: Site) -> Site:
+    """From `q_input` to `q`, and so on. Any other site stays as it is."""
+    return Site(site.kind.removesuffix("_input"), site.layer)
+
+
 #: The residual stream as the embedding leaves it.
 EMBEDDING = Site("resid_pre", 0)

@@ -16,7 +16,8 @@ from mechstat.core.errors import require
 from mechstat.core.forms import Pairs
 from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Prediction, Real
-from mechstat.core.task import Counterfactual, Mixture, Predictor, Statistic
+from mechstat.core.queries import Queries
+from mechstat.core.task import Counterfactual, Mixture, Predictor, Statistic, added_later
 from mechstat.oracles.mixtures import running_evidence
 from mechstat.oracles.pools import Posterior, in_pieces
 from mechstat.oracles.regression import JITTER, normal_log_density, pool_posterior, posterior_predictive
@@ -50,7 +51,8 @@ class Regression(PooledTask):
 
     x and the first d coordinates of w are standard normal and the rest zero, with d uniform on `active_dims`
     (by default `dim // 2` and `dim`). Coordinates of x past `live_dims` are zero, for a curriculum. With
-    `pool_size`, each w is one of that many, which `pool_seed` draws once and `pool` holds.
+    `pool_size`, each w is one of that many, which `pool_seed` draws once and `pool` holds. With
+    `last_query_only`, only the last point's response counts.
     """
 
     dim: PositiveInt = 10
@@ -58,6 +60,7 @@ class Regression(PooledTask):
     n_points: PositiveInt = 40
     noise_std: NonNegativeFloat = 0.0
     live_dims: PositiveInt | None = None
+    last_query_only: bool = added_later(False)
 
     output = Real()
 
@@ -82,6 +85,9 @@ class Regression(PooledTask):
     @property
     def form(self) -> Pairs:
         return Pairs(self.dim, self.n_points)
+
+    def counted_queries(self) -> Queries:
+        return -1 if self.last_query_only else None
 
     def draw(
         self, n: int, rng: np.random.Generator, active_dim: Any = None, w: Any = None, unseen: bool = False

@@ -18,7 +18,8 @@ from mechstat.core.family import Family
 from mechstat.core.forms import Pairs
 from mechstat.core.limits import limit_episode_size
 from mechstat.core.outputs import Prediction, Real
-from mechstat.core.task import Counterfactual, Predictor, Statistic, Task
+from mechstat.core.queries import Queries
+from mechstat.core.task import Counterfactual, Predictor, Statistic, Task, added_later
 from mechstat.oracles.pools import in_pieces
 from mechstat.oracles.regression import JITTER, posterior_predictive
 from mechstat.oracles.sparse import lasso_weights, support_posterior
@@ -44,13 +45,15 @@ _LEAST_NOISE = 0.01
 class SparseRegression(Task):
     """Predict y = w · x + noise, where the hidden weights w are mostly zero, and new in each episode.
 
-    The other `sparsity` coordinates, the support, are a uniform choice. They and x are standard normal.
+    The other `sparsity` coordinates, the support, are a uniform choice. They and x are standard normal. With
+    `last_query_only`, only the last point's response counts.
     """
 
     dim: PositiveInt = 10
     sparsity: PositiveInt = 3
     n_points: PositiveInt = 20
     noise_std: NonNegativeFloat = 0.0
+    last_query_only: bool = added_later(False)
 
     output = Real()
 
@@ -67,6 +70,9 @@ class SparseRegression(Task):
     @property
     def form(self) -> Pairs:
         return Pairs(self.dim, self.n_points)
+
+    def counted_queries(self) -> Queries:
+        return -1 if self.last_query_only else None
 
     def draw(self, n: int, rng: np.random.Generator, w: Any = None) -> Episodes:
         support = torch.from_numpy(rng.random((n, self.dim)).argsort(1) < self.sparsity)

@@ -9,9 +9,10 @@ from mechstat.core.episodes import Episodes, concatenate
 from mechstat.core.errors import require, unknown
 from mechstat.core.forms import Labelled
 from mechstat.core.memory import PIECE, drawn_at_once, require_memory
-from mechstat.core.outputs import Prediction
+from mechstat.core.outputs import Prediction, Targets
 from mechstat.core.randomness import rng_for
-from mechstat.core.task import Task, draw_checked, episode_size, has, predictors
+from mechstat.core.task import Task, counted, draw_checked, episode_size, has, predictors
+from mechstat.subject.layout import Rows, as_rows
 from mechstat.training.plan import Plan
 from mechstat.training.recipe import Corruption
 
@@ -22,10 +23,18 @@ class Batch(NamedTuple):
     episodes: Episodes
     #: The Bayes predictive of the clean episodes. From the corrupted ones it would be a biased target.
     bayes: Prediction | None
+    #: Those that count. `bayes` and `targets` have no others.
+    queries: Rows
+
+    @property
+    def targets(self) -> Targets:
+        return self.episodes.targets[:, self.queries]
 
     def split(self, size: int) -> list["Batch"]:
         parts = (slice(start, start + size) for start in range(0, len(self.episodes), size))
-        return [Batch(self.episodes[part], None if self.bayes is None else self.bayes[part]) for part in parts]
+        return [
+            Batch(self.episodes[part], None if self.bayes is None else self.bayes[part], self.queries) for part in parts
+        ]
 
 
 def check_batches(plan: Plan) -> None:
@@ -95,14 +104,15 @@ def _draw(task: Task, n: int, size: int, rng: np.random.Generator, corruption: C
             predict = predictors(task)["bayes"]
             answers += [predict(drawn[first : first + bayes_at_once]) for first in range(0, len(drawn), bayes_at_once)]
         pieces.append(Episodes(drawn.inputs, drawn.targets))
-    episodes, bayes = concatenate(pieces), torch.cat(answers) if with_bayes else None
+    episodes, queries = concatenate(pieces), as_rows(counted(task))
+    bayes = torch.cat(answers)[:, queries] if with_bayes else None
     require(
         bayes is None or not bayes.isnan().any(),
         f"{type(task).__name__}.bayes returned NaN. A Bayes predictor has an answer for every query.",
     )
     if isinstance(task.form, Labelled):
         episodes = corrupt(episodes, task.form, corruption, rng)
-    return Batch(episodes, bayes)
+    return Batch(episodes, bayes, queries)
 
 
 def corrupt(episodes: Episodes, form: Labelled, corruption: Corruption, rng: np.random.Generator) -> Episodes:

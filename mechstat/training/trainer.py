@@ -15,7 +15,8 @@ from mechstat.core.devices import on_device
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.memory import PIECE
 from mechstat.core.outputs import Prediction
-from mechstat.core.task import Task
+from mechstat.core.task import Task, counted
+from mechstat.subject.layout import hides_later_positions
 from mechstat.tasks._pools import PooledTask
 from mechstat.training.batches import Batch, check_batches, curriculum_stages, task_at, training_batch, validation_batch
 from mechstat.training.optim.optimisers import Optimisers
@@ -75,9 +76,16 @@ class Trainer:
         self.model.check_fits(variant)
         if isinstance(self.plan.task, PooledTask) and isinstance(variant, PooledTask):
             self.plan.task.check_keeps_pool(variant)
+        layout, queries = self.model.encoding.layout_of(variant.form), counted(variant)
         require(
-            self.model.architecture.attention_dir == "causal" or not variant.form.unseen(0),
-            "With a query at every position, bidirectional attention would let the model read its targets. "
+            layout.answered is None or set(queries) <= set(layout.answered),
+            f'Under label_binding = "joined" a position holds its own response, so only the last query is answered, '
+            f"and {type(variant).__name__} counts others. Set last_query_only = true under [task], or give a task of "
+            "your own a method counted_queries that returns -1.",
+        )
+        require(
+            self.model.shape.causal or not hides_later_positions(variant.form, layout, queries),
+            "With a query before the last position, bidirectional attention would let the model read its targets. "
             'Use attention_dir = "causal".',
         )
         # Under another loss, the variant's Bayes predictor would be neither the right target nor the floor.
@@ -94,17 +102,17 @@ class Trainer:
         self.optimisers.step(self.step)
         self.step += 1
         prediction = torch.cat(pieces)
-        for name, values in self.plan.task.output.metrics(prediction, batch.episodes.targets).items():
+        for name, values in self.plan.task.output.metrics(prediction, batch.targets).items():
             self._recent[f"train_{name}"].append(values.mean().item())
 
     def _add_gradient(self, piece: Batch, batch_size: int) -> Prediction:
         """Of this piece's share of the batch's loss."""
-        episodes, bayes = piece
+        episodes, bayes, queries = piece
         output = self.plan.task.output
         with torch.autocast(self.device.type, torch.bfloat16) if self.bf16 else nullcontext():
-            prediction = self.model.run(episodes).float()
+            prediction = self.model.run(episodes, queries=queries).float()
         if bayes is None:
-            loss = output.loss(prediction, on_device(episodes.targets, prediction)).mean()
+            loss = output.loss(prediction, on_device(piece.targets, prediction)).mean()
         else:
             loss = output.excess_loss(bayes.to(prediction), prediction).mean()
         if not loss.isfinite():
@@ -128,14 +136,14 @@ class Trainer:
         return row
 
     def _scores(self, piece: Batch) -> dict[str, Float[Tensor, " episode"]]:
-        (episodes, bayes), output = piece, self.plan.task.output
+        (episodes, bayes, queries), output = piece, self.plan.task.output
         with self._uncompiled():
-            prediction = self.model.predict(episodes).double()
+            prediction = self.model.predict(episodes)[:, queries].double()
         if not prediction.isfinite().all():
             raise Diverged(f"The model's outputs stopped being finite by step {self.step}.")
-        scores = output.metrics(prediction, episodes.targets)
+        scores = output.metrics(prediction, piece.targets)
         if bayes is not None:
-            scores["bayes_loss"] = output.loss(bayes, episodes.targets)
+            scores["bayes_loss"] = output.loss(bayes, piece.targets)
             scores["distance"] = output.distance(bayes, prediction)
         return {name: values.mean(1) for name, values in scores.items()}
 

@@ -40,6 +40,7 @@ class NetworkBackend(Backend):
             causal=architecture.attention_dir == "causal",
             has_mlps=not architecture.attn_only,
             parallel=architecture.parallel,
+            windows=self._windows(),
         )
 
     @property
@@ -79,6 +80,10 @@ class NetworkBackend(Backend):
 
     def replaced_modules(self) -> list[str]:
         return [name or "the model itself" for name in replaced_modules(self.network)]
+
+    def _windows(self) -> tuple[int | None, ...]:
+        """A part that the user has put in may have none to tell."""
+        return tuple(getattr(getattr(block, "attn", None), "window", None) for block in self.network.blocks)
 
     def _is_watched(self) -> bool:
         return is_watched(self.network) or bool(misfits(self.network))

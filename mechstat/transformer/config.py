@@ -31,7 +31,9 @@ class Architecture(Settings):
     #: layer, and has no final norm.
     norm_placement: Literal["pre", "post"] = "pre"
     #: How a labelled example enters: one token holding x plus its label, two tokens, or without the label.
-    label_binding: Literal["summed", "interleaved", "none"] = "summed"
+    #: A point and its real response take two tokens, unless they are "joined" in one. The last point then stands
+    #: alone, and only its query is answered.
+    label_binding: Literal["summed", "interleaved", "joined", "none"] = "summed"
     #: Whether a learned vector per absolute position is added to the embedding.
     positions: Literal["learned", "none"] = "learned"
     #: If positive, each head learns a score bias per distance, and longer distances share the last one.

@@ -207,6 +207,17 @@ class PairsEncoding(FeatureEncoding[Pairs]):
         return {"W_x": (_EVEN, inputs["x"]), "b_x": (_EVEN, 1), "W_y": (_ODD, inputs["y"][..., None]), "b_y": (_ODD, 1)}
 
 
+class JoinedEncoding(PairsEncoding):
+    """[x1, y1], [x2, y2], ..., then xn alone. Only yn is predicted."""
+
+    def layout_of(self, form: Pairs) -> Layout:
+        return standard_layout(form)
+
+    def _place(self, inputs: Mapping[str, Tensor]) -> Placement:
+        responses = inputs["y"][:, _CONTEXT, None]
+        return {"W_x": (_ALL, inputs["x"]), "b_x": (_ALL, 1), "W_y": (_CONTEXT, responses), "b_y": (_CONTEXT, 1)}
+
+
 class VectorsEncoding(FeatureEncoding[Vectors]):
     def layout_of(self, form: Vectors) -> Layout:
         return standard_layout(form)
@@ -226,6 +237,10 @@ def label_contrasts(labels: Float[Tensor, "n_classes d_model"]) -> Float[Tensor,
 def make_encoding(form: Form, output: Output, architecture: Architecture) -> FormEncoding[Any]:
     binding = architecture.label_binding
     require(
+        binding != "joined" or isinstance(form, Pairs),
+        f'label_binding="joined" applies to points with real responses, and the task\'s inputs are {form}.',
+    )
+    require(
         isinstance(form, Labelled) or binding == "summed" or (isinstance(form, Pairs) and binding != "none"),
         f"label_binding={binding!r} applies to labelled examples, and the task's inputs are {form}.",
     )
@@ -236,6 +251,8 @@ def make_encoding(form: Form, output: Output, architecture: Architecture) -> For
             return SummedEncoding(form, output, architecture)
         case Tokens():
             return TokenEncoding(form, output, architecture)
+        case Pairs() if binding == "joined":
+            return JoinedEncoding(form, output, architecture)
         case Pairs():
             return PairsEncoding(form, output, architecture)
         case Vectors():

@@ -12,9 +12,9 @@ def first(functions):
     return next(iter(functions), "any")
 
 
-def guess(task, causal=True):
+def guess(task, causal=True, interleaved=None):
     """A program for any task, with a gather for one head of each of two layers."""
-    signature = Signature.of(task.form, causal=causal)
+    signature = Signature.of(task.form, interleaved, causal)
     name = "token" if "token" in signature.widths() else "x"
     rows = [
         [0.5 * (row - column) + 0.2 for column in range(task.output.width)] for row in range(signature.widths()[name])
@@ -29,7 +29,8 @@ def guess(task, causal=True):
 
 
 def verify(model, task, **common):
-    return mechstat.verify(model, task, guess(task, model.shape.causal), **common)
+    interleaved = "y" in model.layout(task.sample(1)).groups
+    return mechstat.verify(model, task, guess(task, model.shape.causal, interleaved), **common)
 
 
 def patching(analysis, **options):

@@ -142,7 +142,7 @@ def test_no_relation_sees_further_than_its_query(task_name):
     scenes = [fitted.scene(each) for each in (episodes, mechstat.Episodes(inputs, episodes.targets))]
     end = scenes[0].layout.query_positions([2])[0] + 1
     for relation in relations_of(scenes[0]):
-        seen = [relation.values(s, []).expand(4, *s.allowed.shape)[:, :end, :end].float().tril() for s in scenes]
+        seen = [relation.values(s, []).expand(4, *s.distance.shape)[:, :end, :end].float().tril() for s in scenes]
         torch.testing.assert_close(*seen, atol=1e-5, rtol=0, msg=relation.name)
 
 
@@ -324,13 +324,6 @@ def test_labels_that_the_model_never_sees_reach_no_formula():
     task = TASKS["mean-shift"]
     scene = mechstat.explain(small_model(task, label_binding="none"), task, 1, n=2).fitted.scene(task.sample(4))
     assert not scene.episodes.inputs["context_y"].any()
-
-
-def test_a_sliding_window_is_refused():
-    task = TASKS["markov"].replace(length=6)
-    guest = bridge(hugging_face("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=2))
-    with pytest.raises(MechstatError, match="Layer 1 attends within a window of 2"):
-        mechstat.explain(mechstat.wrap(guest, task), task, n=2)
 
 
 @pytest.mark.usefixtures("quick_fits")

@@ -9,6 +9,7 @@ import torch
 from small import TASKS, small_model
 
 import mechstat
+from mechstat.analysis.engine.mixing import Mixing
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.heads.formulas import knowledge, selection, values
 from mechstat.analysis.heads.formulas.formula import Formula, Formulas
@@ -142,10 +143,10 @@ def test_no_term_or_feature_depends_on_an_input_that_the_head_cannot(
         cache, scene = model.run_with_cache(episodes)[1], result.fitted.scene(episodes)
         patterns, results = result.fitted.by_layer(scene), [cache["z", layer] for layer in range(n_layers)]
         for layer in range(n_layers):
-            scores = cache["attn_scores", layer][:, :, scene.allowed].movedim(1, -1)
+            scores = cache["attn_scores", layer][:, :, scene.visible(layer)].movedim(1, -1)
             for relation in relations[layer]:
-                ours = relation.values(scene, patterns).expand(len(scene), *scene.allowed.shape)
-                yield f"{relation.name} in layer {layer}", ours[:, scene.allowed, None], scores
+                ours = relation.values(scene, patterns).expand(len(scene), *scene.distance.shape)
+                yield f"{relation.name} in layer {layer}", ours[:, scene.visible(layer), None], scores
             for feature in features[layer]:
                 yield f"{feature.name} in layer {layer}", feature.compute(scene, results), cache["v", layer].flatten(2)
 
@@ -290,7 +291,9 @@ def test_no_sentence_both_seeks_and_avoids_one_thing():
 
 def worded(task_name, coefficients):
     task = TASKS[task_name]
-    scene = Formulas(small_model(task), {}).scene(task.sample(2))
+    scene = Formulas(small_model(task), Mixing(causal=True, linear=False, windows=(None, None)), {}).scene(
+        task.sample(2)
+    )
     library = {relation.name: relation for relation in relations_of(scene)}
     terms = tuple(tuple(library[name] for name in term.split(" * ")) for term in coefficients)
     return [each.words for each in candidates(Formula(terms, torch.tensor(list(coefficients.values()))), scene)]

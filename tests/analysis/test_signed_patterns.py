@@ -6,12 +6,12 @@ import math
 import pandas as pd
 import pytest
 import torch
+from programs.kit import program
 from small import TASKS, small_model, values
 from torch import nn
 
 import mechstat
-from mechstat.analysis.heads.probabilities import are_probabilities
-from mechstat.core.errors import Unavailable
+from mechstat.analysis.engine.mixing import are_probabilities
 from mechstat.reporting.attention import attention_data
 from mechstat.results.chart import MEAN_OVER_SEEDS
 
@@ -53,10 +53,31 @@ def test_what_counts_as_probabilities(row, expected):
     assert are_probabilities(torch.tensor([[1.0, 0.0], row])) == expected
 
 
-def test_explain_refuses_them(ours, wrapped):
-    for model, task in ((ours, TASK), (wrapped, Noise())):
-        with pytest.raises(Unavailable, match="not rows of probabilities"):
-            mechstat.explain(model, task, n=8)
+@pytest.mark.usefixtures("quick_fits")
+def test_explain_finds_a_wrapped_modules_weights_as_they_are(wrapped):
+    result = mechstat.explain(wrapped, Noise(), n=16)
+    assert result.data["heads"]["formula"].tolist() == ["1.0 dot"]
+    assert result.data["heads"]["description"].tolist() == ["adds weight to points like its own"]
+    assert result.value("faithfulness") == pytest.approx(1, abs=1e-4)
+    assert any("no softmax" in note for note in result.meta["notes"])
+
+
+@pytest.mark.usefixtures("quick_fits")
+@pytest.mark.parametrize("size", [1e-3, 30])
+def test_explain_finds_terms_that_a_softmax_would_ignore_at_any_scale(size):
+    score = f"score={size} * (0.5 - 2 * back(1))"
+    planted = program(f"own = gather(token, {score}, linear=True)", f"output = {1 / size} * own")
+    model, episodes = mechstat.compile(planted, TASK), TASK.sample(4, seed=1)
+    result = mechstat.explain(model, TASK, n=16)
+    found = {term: result.value("coefficient", layer=0, head=0, term=term) for term in ("constant", "back_1")}
+    assert found == pytest.approx({"constant": 0.5 * size, "back_1": -2 * size}, rel=1e-2)
+    real = model.run_with_cache(episodes)[1]["pattern", 0]
+    torch.testing.assert_close(result.fitted.patterns(episodes)[0], real, atol=0.02 * size, rtol=0)
+
+    # Even attention is no attention, which leaves this model's logits at 0.
+    even = TASK.output.distance(model.predict(episodes).double(), torch.zeros(4, 8, 3).double()).mean()
+    on_those = mechstat.explain(model, TASK, episodes=episodes)
+    assert on_those.value("distance_uniform", layer=0, head=0) == pytest.approx(float(even), rel=1e-3)
 
 
 def test_a_head_score_is_the_mean_signed_weight(ours):
@@ -99,9 +120,10 @@ def test_the_viewer_keeps_sign_and_size(ours):
     assert (levels[expected == 0] == 127).all()
 
 
-def test_the_report_skips_explain_and_calls_no_weight_a_probability(ours, tmp_path):
+@pytest.mark.usefixtures("quick_fits")
+def test_the_report_calls_no_weight_a_probability(ours, tmp_path):
     path = mechstat.report(ours, TASK, tmp_path / "report.html", n=8, sections=["program", "attention"])
     page = path.read_text("utf-8")
-    assert "explain writes each pattern as a softmax" in page
+    assert "A formula then gives the weights themselves" in page
     assert "They are not probabilities" in page
     assert "and sums to 1" not in page

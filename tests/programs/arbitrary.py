@@ -8,6 +8,7 @@ from programs.kit import text
 class _Writer:
     def __init__(self, widths, seed):
         self.widths, self.random = dict(widths), random.Random(seed)
+        self.windowed = seed % 4 == 3
 
     def number(self):
         return self.random.choice(["0", "1", "-1", "2", "2.5e-1", f"{self.random.uniform(-1.5, 1.5):.3f}", "sharp"])
@@ -76,6 +77,7 @@ class _Writer:
         parts = [self.value(width, 1) for width in widths]
         parts += pick([[], *[[f"score={self.score()}"]] * 3, [f"score=0.1 * {self.score()}", "linear=True"]])
         parts += pick([[], [f'heads="L{layer}H1"'], [f'heads=["L{layer}H2", "L{layer}H0"]']])
+        parts += ["window=3"] if self.windowed and layer != 1 else []
         names = [f"g{layer}{index}" for index in range(len(widths))]
         self.widths |= dict(zip(names, widths, strict=True))
         return f"{', '.join(names)} = gather({', '.join(parts)})"

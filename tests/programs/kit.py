@@ -32,8 +32,14 @@ KINDS = {
         _POINTS | {"label": 3, "is_query": 1, "is_y": 1},
     ),
 }
-#: No model of ours reads a prefix, so this one can't be compiled.
-EVERY_KIND = KINDS | {"prefix": KINDS["tokens"]._replace(signature="Tokens(vocab=3, prefix=2)")}
+#: It stands apart, since the random programs of the published tables go through `KINDS` in turn.
+JOINED = Kind(
+    'Pairs(dim=3, layout="joined", attention="bidirectional")',
+    tasks.Regression(dim=3, active_dims=(3,), n_points=5, last_query_only=True),
+    _POINTS | {"y": 1, "is_query": 1},
+)
+#: No model of ours reads a prefix, so that one can't be compiled.
+EVERY_KIND = KINDS | {"joined": JOINED, "prefix": KINDS["tokens"]._replace(signature="Tokens(vocab=3, prefix=2)")}
 
 
 def text(*lines, signature="Tokens(vocab=3)"):

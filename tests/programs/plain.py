@@ -81,6 +81,9 @@ def _positions(signature, inputs):
         prefix = 2 if "prefix=2" in signature else 0
         held = [{"token": np.zeros(3)}] * prefix + [{"token": np.eye(3)[token]} for token in inputs["tokens"]]
         return held, range(prefix, len(held))
+    if "joined" in signature:
+        held = [{"x": x, "y": y, "is_query": 0} for x, y in zip(inputs["x"], inputs["y"], strict=True)]
+        return [*held[:-1], held[-1] | {"y": 0, "is_query": 1}], range(len(held))
     if "y" in inputs:
         held = []
         for x, y in zip(inputs["x"], inputs["y"], strict=True):
@@ -103,8 +106,10 @@ def _gather(call, scopes, causal):
     keywords = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords}
     score, weights = _function_of_scope(keywords.get("score", "0")), np.zeros((len(scopes), len(scopes)))
     for dest, here in enumerate(scopes):
-        n_seen = dest + 1 if causal else len(scopes)
-        for source, there in enumerate(scopes[:n_seen]):
+        seen = range(dest + 1 if causal else len(scopes))
+        seen = [source for source in seen if abs(dest - source) < int(keywords.get("window", len(scopes)))]
+        for source in seen:
+            there = scopes[source]
             relations = {
                 "first": float(source == 0),
                 "distance": abs(dest - source),
@@ -114,7 +119,7 @@ def _gather(call, scopes, causal):
             }
             (weights[dest, source],) = score(here | relations)
         if "linear" not in keywords:
-            weights[dest, :n_seen] = scipy.special.softmax(weights[dest, :n_seen])
+            weights[dest, seen] = scipy.special.softmax(weights[dest, seen])
     return [weights @ np.array([*map(_function_of_scope(ast.unparse(value)), scopes)]) for value in call.args]
 
 

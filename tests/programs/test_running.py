@@ -25,7 +25,16 @@ N_TEXTS = 8
 
 def test_the_arbitrary_texts_use_the_whole_language():
     everything = "".join(arbitrary_text(kind, seed) for kind in EVERY_KIND.values() for seed in range(N_TEXTS))
-    words = [*(f"{name}(" for name in NAMED), "first", "distance", "linear=True", "is_query", "is_y", "label"]
+    words = [
+        *(f"{name}(" for name in NAMED),
+        "first",
+        "distance",
+        "linear=True",
+        "window=",
+        "is_query",
+        "is_y",
+        "label",
+    ]
     assert [word for word in words if word not in everything] == []
 
 

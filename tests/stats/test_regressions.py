@@ -7,7 +7,7 @@ import scipy.special
 import torch
 
 from mechstat.stats.ridge import whitened_dots
-from mechstat.stats.softmax_regression import SoftmaxRegression
+from mechstat.stats.row_regression import LinearRegression, SoftmaxRegression
 
 RNG = np.random.default_rng(0)
 TERMS, NOISE = RNG.standard_normal((3, 40, 6)), RNG.standard_normal((40, 6))
@@ -35,6 +35,19 @@ def test_the_fit_is_scipys_minimum_and_the_score_predicts_a_terms_gain():
     assert whole.divergence == pytest.approx(best.fun, rel=1e-3)
     gains = regression(target).score_gains(part, terms[:2], terms[1:]).tolist()
     assert gains == pytest.approx([0, part.divergence - whole.divergence], rel=0.1)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e3])
+def test_the_linear_fit_is_weighted_least_squares_and_the_score_is_a_terms_exact_gain(scale):
+    target, terms = scale * (TERMS[0] - 2 * TERMS[1] + 0.2 * TERMS[2] + 0.2 * NOISE), torch.tensor(TERMS).float()
+    roots = np.sqrt(WEIGHTS)[:, None] * ALLOWED
+    best, squares, *_ = np.linalg.lstsq((TERMS * roots).reshape(3, -1).T, (target * roots).ravel())
+    linear = LinearRegression(torch.tensor(target).float(), torch.tensor(ALLOWED), torch.tensor(WEIGHTS).float())
+    whole, part = (linear.fit(some, tolerance=1e-7) for some in (terms, terms[:2]))
+    assert whole.coefficients.numpy() == pytest.approx(best, rel=1e-3)
+    assert whole.divergence == pytest.approx(squares[0] / np.square(target * roots).sum() / 2, rel=1e-3)
+    gains = linear.score_gains(part, terms[:2], terms[1:]).tolist()
+    assert gains == pytest.approx([0, part.divergence - whole.divergence], rel=1e-2)
 
 
 def test_a_saturated_target_gets_a_large_coefficient_of_the_right_sign():

@@ -135,7 +135,7 @@ def test_a_curriculum_follows_its_ramp_and_bayes_follows_the_curriculum():
     tasks = [task_at(plan, step) for step in range(8)]
     assert [task.shift_std for task in tasks] == [1, 1.125, 1.5, 2.125, 3, 3, 3, 3]
     assert [task.n_context for task in tasks] == [1, 1, 2, 2, 3, 3, 4, 4]
-    episodes, bayes = training_batch(plan, 2)
+    episodes, bayes, _ = training_batch(plan, 2)
     assert episodes.inputs["context_y"].shape[1] == 2
     assert torch.equal(bayes, mechstat.tasks.MeanShift(2, 2, 1.5).bayes(episodes))
 

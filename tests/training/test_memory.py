@@ -48,7 +48,7 @@ def test_validation_draws_in_pieces_and_keeps_no_latents(draws):
     recipe = tiny(task={"name": "markov", "vocab": 5, "length": 8}, training={"eval_episodes": 600})
     trainer = trainer_for(recipe)
     row = trainer.evaluate(0)
-    ((episodes, bayes),) = trainer._validation.values()
+    ((episodes, bayes, _),) = trainer._validation.values()
     assert (max(draws), len(episodes), episodes.latents) == (6, 600, {})
     torch.testing.assert_close(bayes, trainer.plan.task.bayes(episodes))
     assert row["bayes_loss"] == pytest.approx(trainer.plan.task.output.loss(bayes, episodes.targets).mean().item())

@@ -25,11 +25,7 @@ COMBINED = {
     | {"rotary_dim": 2, "parallel_attn_mlp": True, "n_distinct_layers": 1}
     | {"attn_scores_soft_cap": 2.0, "output_logits_soft_cap": 3.0},
 }
-REFUSED = {
-    "direct_attribution": ("output_logits_soft_cap", "caps its outputs"),
-    "decompile": ("window_size", "window of 4"),
-    "explain": ("window_size", "window of 4"),
-}
+REFUSED = {"direct_attribution": ("output_logits_soft_cap", "caps its outputs")}
 
 
 @each_variant
@@ -69,7 +65,7 @@ def test_all_edges_give_the_model_and_none_the_counterfactual(fields):
 
 
 @pytest.mark.usefixtures("quick_fits")
-@pytest.mark.parametrize("fields", COMBINED.values(), ids=COMBINED)
+@pytest.mark.parametrize("fields", [*COMBINED.values(), VARIANTS["linear rotary"]], ids=[*COMBINED, "linear"])
 @pytest.mark.parametrize("name", ANALYSES)
 def test_every_analysis_runs_or_gives_the_true_reason(name, fields):
     analysis, _, metric = ANALYSES[name]

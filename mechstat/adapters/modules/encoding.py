@@ -2,16 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from mechstat.adapters.checks import require_wrapped_for
-from mechstat.adapters.modules.calling import Arguments, InputsFunction
+from mechstat.adapters.hooked.calling import Arguments, InputsFunction
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import MechstatError, require
+from mechstat.core.errors import MechstatError
 from mechstat.core.forms import Form, Labelled, Pairs
-from mechstat.core.task import Task
+from mechstat.core.task import Task, counted
 from mechstat.subject.backend import Encoding
 from mechstat.subject.components import resolve_positions
 from mechstat.subject.layout import ALL_ROWS, Layout, as_rows, standard_layout
@@ -65,26 +66,51 @@ def inputs_by_name(module: nn.Module, form: Form) -> InputsFunction:
 
 
 def find_layout(
-    form: Form, n_positions: int, answers: Answers, probe: Episodes, embed: Callable[[Episodes], Stream]
+    task: Task, n_positions: int, answers: Answers, probe: Episodes, embed: Callable[[Episodes], Stream]
 ) -> Layout:
     """One of our own, if the module's embedding shows its examples in those places. Otherwise they are unknown."""
+    form = task.form
     bare = Layout.of([f"p{position}" for position in range(n_positions)], ALL_ROWS, None)
     positions = None if answers is None else list(resolve_positions(answers, bare))
-    for interleaved in (False, True) if isinstance(form, Labelled) else (isinstance(form, Pairs),):
-        layout = standard_layout(form, interleaved)
-        fits = layout.n_positions == n_positions and positions in (None, layout.query_positions())
+    for layout in _our_layouts(form, n_positions):
+        of_queries = layout.query_positions()
+        fits = positions is None or (positions == sorted(set(positions)) and set(positions) <= set(of_queries))
         if fits and _holds_its_examples(layout, form, probe, embed):
-            return layout
+            if positions is None:
+                return layout
+            named = tuple(of_queries.index(position) for position in positions)
+            return replace(layout, answered=None if positions == of_queries else named)
     if positions is None:
         raise MechstatError(
             f"Say at which of its {n_positions} positions the module answers, as in answers=-1 for the last, or "
             "answers=slice(0, None, 2) for every second."
         )
-    require(
-        len(set(positions)) == len(positions) == form.n_queries,
-        f"answers= must name a position for each of {form.n_queries} queries, and it names {len(set(positions))}.",
+    answered = _queries_answered(task, positions)
+    if len(answered) == form.n_queries:
+        return Layout.of(list(bare.labels), as_rows(positions), None)
+    # A query with no answer is given the last answer's position, at which nothing is read for it.
+    own = dict(zip(answered, positions, strict=True))
+    of_queries = [own.get(query, positions[-1]) for query in range(form.n_queries)]
+    return replace(Layout.of(list(bare.labels), of_queries, None), answered=tuple(answered))
+
+
+def _our_layouts(form: Form, n_positions: int) -> list[Layout]:
+    layouts = [standard_layout(form)]
+    if isinstance(form, Labelled | Pairs):
+        layouts.append(standard_layout(form, interleaved=True))
+    return [layout for layout in layouts if layout.n_positions == n_positions]
+
+
+def _queries_answered(task: Task, positions: Sequence[int]) -> list[int]:
+    """Where nothing else tells: all of them, those that count, or the last."""
+    n_queries, n_named = task.form.n_queries, len(set(positions))
+    for queries in (list(range(n_queries)), counted(task), [n_queries - 1]):
+        if n_named == len(positions) == len(queries):
+            return queries
+    raise MechstatError(
+        f"answers= must name a position for each of {n_queries} queries, for each that counts, or for the last "
+        f"alone, and it names {n_named}."
     )
-    return Layout.of(list(bare.labels), as_rows(positions), None)
 
 
 def _holds_its_examples(layout: Layout, form: Form, probe: Episodes, embed: Callable[[Episodes], Stream]) -> bool:

@@ -3,16 +3,18 @@
 import inspect
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mechstat.adapters.modules.backend import ModuleBackend
-from mechstat.adapters.modules.calling import InputsFunction, Reading, call
+from mechstat.adapters.hooked.calling import InputsFunction, Reading, call
+from mechstat.adapters.hooked.live import LiveBackend
 from mechstat.adapters.modules.encoding import Answers, ModuleEncoding, arguments, find_layout, inputs_by_name
 from mechstat.adapters.modules.site_map import SiteMap
 from mechstat.adapters.modules.survey import Survey
+from mechstat.adapters.modules.view import view_of_module
 from mechstat.adapters.temporary import turn
 from mechstat.adapters.token_model import TokenModel, shortened
 from mechstat.adapters.vocabulary import TokenIds, Vocabulary
@@ -20,14 +22,14 @@ from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
 from mechstat.core.outputs import Binary, Output
 from mechstat.core.task import Task, sample_blocks
-from mechstat.subject.layout import ALL_ROWS
+from mechstat.subject.layout import ALL_ROWS, as_rows
 from mechstat.subject.sites import EMBEDDING, Stream
 
 
 @torch.no_grad()
 def open_module(
     module: nn.Module, task: Task, site_map: SiteMap, inputs: InputsFunction | None, answers: Answers
-) -> tuple[ModuleEncoding, ModuleBackend]:
+) -> tuple[ModuleEncoding, LiveBackend]:
     points, like = site_map.points(module), next(module.parameters(), None)
     require(inputs is None or callable(inputs), "inputs= takes a function from episodes to the module's inputs.")
     require(like is not None, "This module has no weights. Wrap a function from episodes to its predictions.")
@@ -39,17 +41,17 @@ def open_module(
 
     with turn(module):
         survey = Survey(module, points, arguments(inputs, episodes, like.device, like.dtype), len(episodes))
-        layout = find_layout(task.form, survey.n_positions, answers, episodes, embed)
+        layout = find_layout(task, survey.n_positions, answers, episodes, embed)
     encoding = ModuleEncoding(task, inputs, layout)
-    reading = Reading.of(
-        survey.output, (len(episodes), layout.n_positions), layout.query_positions(), task.output.width
-    )
+    positions = layout.answer_positions()
+    reading = Reading.of(survey.output, (len(episodes), layout.n_positions), positions, task.output.width)
     reading = _for_output(reading, reading.whole(survey.output, len(episodes)), task.output)
 
     def probe(weight: Tensor) -> Any:
         return encoding.encode(episodes, weight.device, weight.dtype)
 
-    return encoding, ModuleBackend(module, site_map, reading, probe, layout.queries, symbols=None)
+    look = partial(view_of_module, module, site_map, reading, as_rows(positions), None)
+    return encoding, LiveBackend(module, look, probe)
 
 
 def _probe_episodes(task: Task) -> Episodes:
@@ -90,9 +92,10 @@ class TokenModule(TokenModel):
         output, reading = self._tried(probe)
         return reading.whole(output, len(probe)).shape[-1]
 
-    def backend(self, symbols: list[int], outputs: list[int], probe: TokenIds) -> ModuleBackend:
+    def backend(self, symbols: list[int], outputs: list[int], probe: TokenIds) -> LiveBackend:
         reading = replace(self._tried(probe)[1], columns=outputs)
-        return ModuleBackend(self._module, self._site_map, reading, lambda weight: probe, ALL_ROWS, symbols)
+        look = partial(view_of_module, self._module, self._site_map, reading, ALL_ROWS, symbols)
+        return LiveBackend(self._module, look, lambda weight: probe)
 
     @torch.no_grad()
     def _tried(self, probe: TokenIds) -> tuple[Tensor, Reading]:
@@ -116,7 +119,7 @@ class HuggingFaceModel(TokenModule):
     def n_outputs(self, probe: TokenIds) -> int:
         return super().n_outputs(shortened(probe))
 
-    def backend(self, symbols: list[int], outputs: list[int], probe: TokenIds) -> ModuleBackend:
+    def backend(self, symbols: list[int], outputs: list[int], probe: TokenIds) -> LiveBackend:
         backend = super().backend(symbols, outputs, shortened(probe))
         backend.check_on(probe)
         return backend

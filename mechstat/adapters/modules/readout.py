@@ -1,26 +1,21 @@
-"""What a module does after its last layer, as a function of one position's stream."""
+"""Finding a module's readout by trying it."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from mechstat.adapters.modules.trials import Trials, agree
-from mechstat.adapters.temporary import evaluating, turn
+from mechstat.adapters.hooked.readout import NoReadout, Readout
+from mechstat.adapters.hooked.trials import Trials, agree
 from mechstat.core.errors import require
 from mechstat.core.hooks import has_own_hooks
 from mechstat.core.outputs import Prediction
-from mechstat.subject.sites import Stream
 from mechstat.transformer.layers import soft_capped
 
 _STRETCH, _FAR = 100, 1e9
-
-
-class NoReadout(NamedTuple):
-    reason: str
 
 
 _NOT_BY_POSITION = NoReadout(
@@ -31,27 +26,6 @@ _NOT_AFFINE = NoReadout(
     "After its last submodule, this model's code clamps or bends its output, and not as the soft cap c * tanh(x / c) "
     "does, so a stream can't be read as a prediction. It can if that step is a submodule, such as an nn.Hardtanh."
 )
-
-
-@dataclass(frozen=True)
-class Readout:
-    """Some of the module's own layers, such as a final norm, and then an affine map to the outputs that are needed."""
-
-    module: nn.Module
-    layers: list[nn.Module]
-    W_U: Float[Tensor, "feature out"]
-    b_U: Float[Tensor, " out"]
-    #: A soft cap on the outputs, as Gemma 2 has.
-    cap: float | None = None
-
-    def __call__(self, resid: Stream) -> Prediction:
-        return soft_capped(self.features(resid) @ self.W_U + self.b_U, self.cap)
-
-    def features(self, resid: Stream) -> Float[Tensor, "episode position feature"]:
-        with turn(self.module), evaluating(self.module):
-            for layer in self.layers:
-                resid = layer(resid.clone())
-        return resid
 
 
 @torch.no_grad()

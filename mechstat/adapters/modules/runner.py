@@ -1,31 +1,28 @@
 """Running a torch module under edits, which temporary hooks on its submodules make."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from mechstat.adapters.modules.calling import Inputs, call, first_tensor
+from mechstat.adapters.hooked.calling import Inputs, call, first_tensor
+from mechstat.adapters.hooked.runner import Runner
 from mechstat.adapters.modules.site_map import Point
+from mechstat.adapters.temporary import users_hooks
 from mechstat.core.errors import Unavailable
+from mechstat.core.hooks import has_global_hooks
 from mechstat.subject.edits import Edits
-from mechstat.subject.sites import KINDS, Site, Stream
+from mechstat.subject.sites import KINDS, Site
 
 #: Is given a kind of site, the submodule there and its activation, and returns what goes on in its place.
 Visit = Callable[[str, nn.Module, Tensor], Tensor]
 
 
-class _Finished(Exception):
-    """Ends a forward pass early."""
-
-
 @dataclass(frozen=True)
-class Runner:
-    """Between passes the module carries nothing of ours. Use it only during a `turn`."""
-
+class SubmoduleRunner(Runner):
     module: nn.Module
     points: Mapping[str, Point]
     n_layers: int
@@ -48,36 +45,23 @@ class Runner:
         return {write: total for write, total in after.items() if write in self.points and total not in self.points}
 
     @property
-    def last(self) -> Site:
-        return Site("resid_post", self.n_layers - 1)
+    def layers(self) -> Sequence[nn.Module]:
+        closing = self.points[self.closing]
+        return () if closing.at_input else closing.modules
 
-    def output(self, inputs: Inputs, edits: Edits) -> Tensor:
-        forward = _Pass(self, edits)
-        with visiting(self.points, forward.visit):
-            output = call(self.module, inputs)
-        forward.check_all_fired()
-        return output
+    def has_hooks(self) -> bool:
+        return has_global_hooks() or bool(users_hooks(self.module))
 
-    def stream(self, inputs: Inputs, site: Site, edits: Edits) -> Stream:
-        """The stream at a site. Nothing after it is computed."""
-        streams: list[Tensor] = []
-
-        def finish(stream: Tensor) -> Tensor:
-            streams.append(edits[site](stream) if site in edits else stream)
-            raise _Finished
-
-        forward = _Pass(self, {**edits, site: finish})
-        with visiting(self.points, forward.visit), suppress(_Finished):
-            call(self.module, inputs)
-        forward.check_all_fired()
-        return streams[0]
+    def _call(self, inputs: Inputs, edits: Edits) -> Tensor:
+        with visiting(self.points, _Pass(self, edits).visit):
+            return call(self.module, inputs)
 
 
 class _Pass:
     """Follows one forward pass: which layer it is in, and what its stream holds."""
 
-    def __init__(self, runner: Runner, edits: Edits) -> None:
-        self._runner, self._edits, self._waiting = runner, edits, set(edits)
+    def __init__(self, runner: SubmoduleRunner, edits: Edits) -> None:
+        self._runner, self._edits = runner, edits
         self._layer = 0
         self._stream: Tensor | None = None
         # A change to the embedding that the skip connection has yet to receive.
@@ -97,15 +81,10 @@ class _Pass:
         # A copy, since the module may write on what it is given.
         return theirs if edited is activation else self._to_theirs(kind, edited, theirs).clone().contiguous()
 
-    def check_all_fired(self) -> None:
-        if self._waiting:
-            raise Unavailable(f"This model never reached {min(self._waiting)}, so that can't be read or patched.")
-
     def _at(self, kind: str, activation: Tensor) -> Tensor:
         sites = [Site(kind, self._layer), *([Site("resid_pre", self._layer + 1)] if kind == "resid_post" else [])]
         for site in sites:
             if site in self._edits:
-                self._waiting.discard(site)
                 activation = self._edits[site](activation)
         if kind.startswith("resid"):
             self._stream = activation.clone() if self._runner.sums else activation

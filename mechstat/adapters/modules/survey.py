@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mechstat.adapters.modules.calling import Inputs, call
-from mechstat.adapters.modules.runner import Runner, closing_kind, visiting
+from mechstat.adapters.hooked.calling import Inputs, call
+from mechstat.adapters.hooked.writes import WRITES, is_added
+from mechstat.adapters.modules.runner import SubmoduleRunner, closing_kind, visiting
 from mechstat.adapters.modules.site_map import Point, Points
-from mechstat.adapters.writes import WRITES, is_added
 from mechstat.core.errors import MechstatError, require
 from mechstat.subject.edits import Edits
 from mechstat.subject.sites import KINDS, Site
@@ -53,7 +53,7 @@ class Survey:
                 "The first submodule at 'resid_post' leaves its input as it is. Name 'resid_pre' in sites= too: "
                 "the submodule that puts out the embedding.",
             )
-        self.runner = Runner(module, by_kind, len(self.layers), self.n_heads, self._positions_first)
+        self.runner = SubmoduleRunner(module, by_kind, len(self.layers), self.n_heads, self._positions_first)
 
     def false_writes(self, probe: Inputs) -> list[str]:
         """Those of the sites 'attn_out' and 'mlp_out' that are not what a layer adds to the stream."""

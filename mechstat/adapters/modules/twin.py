@@ -9,16 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from mechstat.adapters.modules.calling import Inputs
-from mechstat.adapters.modules.hooked import users_hooks
-from mechstat.adapters.modules.readout import NoReadout, Readout
-from mechstat.adapters.modules.runner import Runner
+from mechstat.adapters.hooked.calling import Inputs
+from mechstat.adapters.hooked.readout import NoReadout, Readout
+from mechstat.adapters.hooked.runner import Runner
+from mechstat.adapters.hooked.trials import Trials, agree, same_stream, stream_error
 from mechstat.adapters.modules.translations import Translation, translations
-from mechstat.adapters.modules.trials import Trials, agree
 from mechstat.adapters.temporary import turn
 from mechstat.core.errors import MechstatError, Unavailable
 from mechstat.core.forms import Vectors
-from mechstat.core.hooks import has_global_hooks
 from mechstat.core.outputs import Categorical, Prediction, Real
 from mechstat.subject.edits import Edits, capture
 from mechstat.subject.layout import Rows
@@ -43,6 +41,8 @@ _DIFFERENT = (
 
 class Twin(NetworkBackend):
     """`embedded` are the embeddings of the tokens that stand for the task's, if the module has such a table."""
+
+    route = "twin"
 
     def __init__(self, network: Network, runner: Runner, embedded: Table | None) -> None:
         super().__init__(network)
@@ -72,7 +72,7 @@ class Twin(NetworkBackend):
 def twin_of(blocks: list[nn.Module], trials: Trials, readout: Readout | NoReadout, symbols: list[int] | None) -> Twin:
     """Raises `Unavailable`, with the reason, unless the twin gives the module's last stream and its predictions."""
     runner, probe = trials.runner, trials.probe
-    if has_global_hooks() or users_hooks(runner.module):
+    if runner.has_hooks():
         raise Unavailable("It can once the hooks on the model are removed.")
     if isinstance(readout, NoReadout):
         raise Unavailable(f"{readout.reason} Without that, its blocks can't be run as mechstat's own.")
@@ -83,19 +83,10 @@ def twin_of(blocks: list[nn.Module], trials: Trials, readout: Readout | NoReadou
     for twin in _candidates(blocks, trials, readout, theirs, symbols):
         prediction, ours = capture(lambda edits: twin.run(probe, trials.rows, edits, False), [runner.last], False)  # noqa: B023
         if agree(prediction, trials.prediction) and same_stream(ours[runner.last], theirs):
-            errors[twin] = _error(ours[runner.last], theirs)
+            errors[twin] = stream_error(ours[runner.last], theirs)
     if not errors:
         raise Unavailable(_DIFFERENT)
     return min(errors, key=errors.__getitem__)
-
-
-def same_stream(ours: Stream, theirs: Stream) -> bool:
-    return _error(ours, theirs) <= 1e-4
-
-
-def _error(ours: Stream, theirs: Stream) -> float:
-    """At the worst position, as a share of the stream's size there."""
-    return float(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(1e-30)).max())
 
 
 def _is_given_padding(block: nn.Module, trials: Trials) -> bool:

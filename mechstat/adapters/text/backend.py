@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.adapters.forwarding import Forwarding
 from mechstat.adapters.text.alignment import Alignment, along
 from mechstat.adapters.text.encoding import Written
 from mechstat.adapters.text.labels import Labels
@@ -16,51 +17,33 @@ from mechstat.subject.backend import Backend
 from mechstat.subject.edits import Constant, Edits, Region, capture, confined
 from mechstat.subject.layout import Rows
 from mechstat.subject.reruns import Patch, Patched, Reruns
-from mechstat.subject.shape import Shape
 from mechstat.subject.sites import Site, Stream
 from mechstat.subject.weights import Norm, ScoreRule, Vector, Weights
 from mechstat.transformer.encodings import label_contrasts
 
 
-class TextBackend(Backend):
+class TextBackend(Forwarding):
     """`inner` takes token ids, and gives the labels' logits."""
 
     def __init__(self, inner: Backend, labels: Labels) -> None:
-        self._inner, self._labels = inner, labels
-
-    @property
-    def shape(self) -> Shape:
-        return self._inner.shape
-
-    @property
-    def parameter(self) -> Tensor:
-        return self._inner.parameter
+        self.inner, self._labels = inner, labels
 
     @property
     def weights(self) -> Weights:
-        return _TextWeights(self._inner.weights, self._labels)
+        return _TextWeights(self.inner.weights, self._labels)
 
     def run(self, inputs: Written, rows: Rows, edits: Edits, trim: bool) -> Prediction:
         self.shape.check_sites(edits)
         alignment = Alignment(inputs, rows, self.shape)
-        logits = self._inner.run(inputs.ids, alignment.rows, alignment.edits(edits), trim)
+        logits = self.inner.run(inputs.ids, alignment.rows, alignment.edits(edits), trim)
         return self._labels.prediction(alignment.answers(logits))
 
     def reruns(self, inputs: Written, rows: Rows, sites: Iterable[Site], trim: bool) -> Reruns:
         alignment, sites = Alignment(inputs, rows, self.shape), list(sites)
-        return _TextReruns(self._inner.reruns(inputs.ids, alignment.rows, sites, trim), alignment, self._labels, sites)
+        return _TextReruns(self.inner.reruns(inputs.ids, alignment.rows, sites, trim), alignment, self._labels, sites)
 
     def read_out(self, resid: Stream) -> Prediction:
-        return self._labels.prediction(self._inner.read_out(resid))
-
-    def refresh(self) -> None:
-        self._inner.refresh()
-
-    def has_hooks(self) -> bool:
-        return self._inner.has_hooks()
-
-    def may_overwrite_activations(self) -> bool:
-        return self._inner.may_overwrite_activations()
+        return self._labels.prediction(self.inner.read_out(resid))
 
 
 class _TextReruns(Reruns):

@@ -1,9 +1,11 @@
 """A HookedTransformer or a TransformerBridge, as `wrap` needs to know it."""
 
+from functools import partial
 from typing import Any
 
+from mechstat.adapters.hooked.live import LiveBackend
 from mechstat.adapters.token_model import TokenModel, shortened
-from mechstat.adapters.transformer_lens.backend import HookedBackend
+from mechstat.adapters.transformer_lens.view import view_of_lens_model
 from mechstat.adapters.vocabulary import TokenIds, Vocabulary
 from mechstat.core.errors import require
 
@@ -33,5 +35,6 @@ class LensModel(TokenModel):
         )
         return W_U.shape[1]
 
-    def backend(self, symbols: list[int], outputs: list[int], probe: TokenIds) -> HookedBackend:
-        return HookedBackend(self._model, symbols, outputs, shortened(probe))
+    def backend(self, symbols: list[int], outputs: list[int], probe: TokenIds) -> LiveBackend:
+        look = partial(view_of_lens_model, self._model, symbols, outputs)
+        return LiveBackend(self._model, look, lambda weight: shortened(probe))

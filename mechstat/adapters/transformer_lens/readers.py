@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mechstat.core.errors import Unavailable
 from mechstat.subject.edits import Edit
-from mechstat.subject.sites import Site
+from mechstat.subject.sites import Site, projected
 
 
 class HeadInput:
@@ -30,11 +30,6 @@ class HeadInput:
         weight = getattr(block.attn, f"W_{self.site.kind.upper()}")
         change = block.ln1(edited.flatten(0, 1)).view(edited.shape) - block.ln1(self._stream)
         return projection + einsum(change, weight, "head e p model, head model d -> e p head d")
-
-
-def projected(site: Site) -> Site:
-    """From `q_input` to `q`, and so on."""
-    return Site(site.kind.removesuffix("_input"), site.layer)
 
 
 @contextmanager

@@ -1,22 +1,26 @@
 """A wrapped model's weights, where they mean what ours do."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
+from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.adapters.hooked.readout import NoReadout, Readout
+from mechstat.adapters.hooked.trials import Trials
 from mechstat.adapters.temporary import turn
-from mechstat.adapters.transformer_lens.readout import Readout, output_cap_of
-from mechstat.adapters.transformer_lens.trials import Trials
 from mechstat.core.errors import Unavailable
+from mechstat.subject.sites import Site
 from mechstat.subject.weights import Norm, Vector, Weights
 
 
 class HookedWeights(Weights):
-    def __init__(self, model: Any, symbols: list[int], trials: Trials, checked_readout: Callable[[], Readout]) -> None:
-        self.model, self._symbols, self._trials, self._checked_readout = model, symbols, trials, checked_readout
+    def __init__(
+        self, model: Any, symbols: list[int], outputs: list[int], trials: Trials, readout: Readout | NoReadout
+    ) -> None:
+        self.model, self._symbols, self._outputs = model, symbols, outputs
+        self._trials, self._readout = trials, readout
 
     def of_heads(self, name: str) -> Float[Tensor, "layer head d_in d_out"]:
         cfg = self.model.cfg
@@ -33,7 +37,8 @@ class HookedWeights(Weights):
         return None if bias is None else bias.detach()
 
     def final_norm(self) -> Norm | None:
-        cfg, norm = self.model.cfg, self._checked_readout().norm
+        self._require_readout()
+        cfg, norm = self.model.cfg, getattr(self.model, "ln_final", None)
         if cfg.normalization_type is None or norm is None:
             return None
         gain, shift = _first_weight(norm, "w", "weight"), _first_weight(norm, "b", "bias")
@@ -44,8 +49,8 @@ class HookedWeights(Weights):
         return Norm(norm, cfg.eps, gain, shift, centres=not is_rms)
 
     def unembedding(self) -> tuple[Float[Tensor, "d_model out"], Float[Tensor, " out"]]:
-        readout = self._checked_readout()
-        return readout.W_U.detach(), self.model.b_U[readout.ids].detach()
+        self._require_readout()
+        return self.model.W_U[:, self._outputs].detach(), self.model.b_U[self._outputs].detach()
 
     def output_cap(self) -> float | None:
         return output_cap_of(self.model)
@@ -59,6 +64,10 @@ class HookedWeights(Weights):
     def label_directions(self) -> Float[Tensor, "label d_model"]:
         return self.input_directions()[1]
 
+    def _require_readout(self) -> None:
+        if isinstance(self._readout, NoReadout):
+            raise Unavailable(f"{self._readout.reason} Patching and ablation still work.")
+
     def _require_plain_scores(self) -> None:
         cfg, problem = self.model.cfg, "this model's attention scores are not W_Q W_K^T / sqrt(d_head)."
         if reason := _unusual_scores(cfg):
@@ -66,8 +75,24 @@ class HookedWeights(Weights):
         # A bridge's config may not tell: GPT-Neo's claims a scale that the model doesn't apply.
         with turn(self.model):
             for layer in range(cfg.n_layers):
-                if not self._trials.scores_are_plain(layer):
+                if not _scores_are_plain(self._trials, layer):
                     raise Unavailable(f"In layer {layer}, {problem}")
+
+
+def output_cap_of(model: Any) -> float | None:
+    cap = model.cfg.output_logits_soft_cap
+    return cap if cap and cap > 0 else None
+
+
+def _scores_are_plain(trials: Trials, layer: int) -> bool:
+    """Whether attention is the softmax of q k / sqrt(d_head), plus at most a bias that depends on position."""
+    # One pass each, since models differ in the order in which they compute these.
+    q, k, pattern = (trials.read(Site(kind, layer), {})[:2] for kind in ("q", "k", "pattern"))
+    scores = einsum(q, k, "e dest head d, e source head d -> e head dest source") / math.sqrt(q.shape[-1])
+    # The bias cancels between the two episodes, and the softmax's normaliser along each row.
+    unexplained = (pattern.log() - scores).diff(dim=0)[0].where((pattern > 1e-20).all(0), math.nan)
+    error = (unexplained - unexplained.nanmean(-1, keepdim=True)).nan_to_num().abs().max()
+    return bool(error <= 1e-5 + 1e-4 * scores.abs().max())
 
 
 def _first_weight(norm: Any, *names: str) -> Vector | None:

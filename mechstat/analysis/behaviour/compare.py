@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from mechstat.analysis.behaviour.adequacy import FITS, explained, how_little
+from mechstat.analysis.engine.answering import require_answers
 from mechstat.analysis.engine.bayes_checks import BayesChecks
 from mechstat.analysis.engine.correlating import needs_probabilities
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Group, Queries
+from mechstat.analysis.engine.grouping import By, Group
 from mechstat.analysis.engine.records import tidy
 from mechstat.analysis.engine.scatter import Scatter
 from mechstat.analysis.engine.study import Request, Study
@@ -21,6 +22,7 @@ from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, choose, require
 from mechstat.core.outputs import Prediction
+from mechstat.core.queries import Queries
 from mechstat.core.task import Predictor, Task, predictors, shape_checked
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
@@ -56,6 +58,9 @@ def compare(
     """
     study = Study("compare", model, task, Request(n, seed, episodes, queries, by), default_n=4096)
     rivals = _rivals(task, estimators)
+    if isinstance(estimators, Mapping):
+        for name, estimator in estimators.items():
+            require_answers(f"The estimator {name}", estimator, task, study.grouping.queries)
     uses_bayes = "bayes" in rivals and not isinstance(estimators, Mapping)
     tally, scatter = Tally(study, [{"estimator": name} for name in rivals]), Scatter(study)
     distances = torch.empty(len(rivals), study.sample.n, len(study.grouping.queries))

@@ -7,10 +7,11 @@ import torch
 
 from mechstat.analysis.engine.bayes_checks import BayesChecks
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
+from mechstat.core.queries import Queries
 from mechstat.core.task import Predictor, Task, predictors
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result

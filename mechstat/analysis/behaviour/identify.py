@@ -17,7 +17,7 @@ from mechstat.analysis.behaviour.families.observations import FEWEST, Observatio
 from mechstat.analysis.behaviour.families.scaling import SCALE
 from mechstat.analysis.behaviour.families.search import is_searched_in_part
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fitted_key, joined, tidy
 from mechstat.analysis.engine.spaces import SpaceNames
 from mechstat.analysis.engine.study import Request, Study
@@ -26,7 +26,8 @@ from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
 from mechstat.core.family import Family
 from mechstat.core.progress import patient_bar
-from mechstat.core.task import Predictor, Task, check_declared
+from mechstat.core.queries import Queries
+from mechstat.core.task import Predictor, Task, check_declared, counted
 from mechstat.results.result import MEASURE_COLUMNS, Result
 from mechstat.results.text import label
 from mechstat.subject.layout import as_rows
@@ -69,7 +70,7 @@ def identify(
     """
     check_declared(task)
     if n is None and episodes is None:
-        n = min(_MOST_EPISODES, max(_FEWEST_EPISODES, _QUERIES // task.form.n_queries))
+        n = min(_MOST_EPISODES, max(_FEWEST_EPISODES, _QUERIES // len(counted(task))))
     study = Study("identify", model, task, Request(n, seed, episodes, queries, by), default_n=_MOST_EPISODES)
     clash = {"family", "parameter", "site"} & set(study.grouping.by)
     require(not clash, f"by={clash} would clash with a column of identify's own.")

@@ -16,13 +16,14 @@ from mechstat.analysis.behaviour.adequacy import FITS, how_little
 from mechstat.analysis.behaviour.implied_prior import implied_prior
 from mechstat.analysis.engine.bayes_checks import BayesChecks
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import tidy
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
 from mechstat.analysis.engine.task_functions import checked_mixture
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, require
+from mechstat.core.queries import Queries
 from mechstat.core.task import Predictor, Task, log_posterior
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result

@@ -6,12 +6,13 @@ import torch
 
 from mechstat.analysis.causal.figures import sweep_views
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import PositionSets, Sites, interventions
 from mechstat.analysis.engine.replacements import EPISODES_FOR_MEANS, Method, ablation
 from mechstat.analysis.engine.study import Request, Study, checked
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.results.result import Result
 from mechstat.stats.metrics import difference, score

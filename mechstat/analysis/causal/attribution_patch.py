@@ -8,11 +8,12 @@ from torch import Tensor
 from mechstat.analysis.causal.figures import sweep_views
 from mechstat.analysis.engine.contrast import RECOVERED, Contrast, Direction, Pair, Partners
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import Interventions, PositionSets, Sites, interventions
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import whole_number
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.results.result import Result
 from mechstat.stats.metrics import Metric

@@ -10,7 +10,7 @@ import torch
 from mechstat.analysis.causal.subspaces import Batch, Subspace, learn, random_basis
 from mechstat.analysis.engine.contrast import RECOVERED, without_rounding
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fitted_key
 from mechstat.analysis.engine.sample import independent
 from mechstat.analysis.engine.spaces import SpaceNames, spaces
@@ -19,6 +19,7 @@ from mechstat.analysis.engine.tally import Tally
 from mechstat.analysis.engine.task_functions import offered
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require, whole_number
+from mechstat.core.queries import Queries
 from mechstat.core.randomness import rng_for
 from mechstat.core.task import Counterfactual, Interchange, Task, draw_checked, shape_checked
 from mechstat.results.chart import Chart

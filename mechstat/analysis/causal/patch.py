@@ -7,10 +7,11 @@ import torch
 from mechstat.analysis.causal.figures import sweep_views
 from mechstat.analysis.engine.contrast import Contrast, Direction, Partners
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import PositionSets, Sites, interventions
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.core.episodes import Episodes
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.results.result import Result
 from mechstat.subject.components import Component

@@ -10,12 +10,13 @@ from mechstat.analysis.causal.figures import sweep_views
 from mechstat.analysis.causal.paths import Receiver, Sender, receivers_of, senders_of
 from mechstat.analysis.engine.contrast import Contrast, Direction, Pair, Partners
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import PositionSets
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.core.arguments import as_list
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.results.result import Result
 from mechstat.subject.components import require_sites

@@ -9,12 +9,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.replacements import EPISODES_FOR_MEANS, Method, ablation
 from mechstat.analysis.engine.study import Request, Study, checked
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result

@@ -16,7 +16,7 @@ from mechstat.analysis.circuits.search import METHODS, Search
 from mechstat.analysis.circuits.trials import PerEdge, Pool
 from mechstat.analysis.engine.contrast import Partners
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fingerprint, joined
 from mechstat.analysis.engine.sample import Sample, independent
 from mechstat.analysis.engine.study import Request, Study
@@ -24,6 +24,7 @@ from mechstat.analysis.engine.task_functions import offered
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose, require
 from mechstat.core.processor import keep_freed_memory
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.results.result import Result
 from mechstat.stats.metrics import Metric

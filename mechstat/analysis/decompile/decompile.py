@@ -12,13 +12,14 @@ from mechstat.analysis.decompile.search.teams import Survey
 from mechstat.analysis.decompile.tracking import Tracker
 from mechstat.analysis.decompile.verify import Proved, proof_study, ready_for
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.study import Request
 from mechstat.analysis.heads.formulas.prerequisites import skill
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require, whole_number
 from mechstat.core.processor import flushing_denormals, keep_freed_memory
 from mechstat.core.progress import patient_bar
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.programs.program import listing_of
 from mechstat.results.result import Result

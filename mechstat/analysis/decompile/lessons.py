@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mechstat.analysis.behaviour.adequacy import NEGLIGIBLE, NEGLIGIBLE_SHARE
 from mechstat.analysis.decompile.patterns import HeadPatterns
+from mechstat.analysis.decompile.runaway import Damping
 from mechstat.analysis.decompile.settings import TuningSettings
 from mechstat.analysis.decompile.units import Unit, layers_of, swapped_model, units_of
 from mechstat.analysis.engine.sample import Chunk, Sample, independent
@@ -64,7 +65,9 @@ class Teacher:
         shape = study.model.shape
         units, layers = units_of(listing, shape), layers_of(listing, shape)
         candidates = [*units, *layers]
-        self._spread, effects = _survey(study, candidates)
+        self._spread, distances = _survey(study, candidates)
+        self._damping = Damping.of(distances, self._spread)
+        effects = torch.tensor([self._damping.effect(each) for each in distances], dtype=torch.float64)
         # Each effect counts against the sum of its own kind, which is its score's denominator.
         floor = NEGLIGIBLE_SHARE * self._spread
         by_kind = effects.split([len(units), len(layers)])
@@ -84,11 +87,13 @@ class Teacher:
             swapped = []
             if self._units:
                 donated = study.capture(chunk.partners, results).activations
-                swapped = [self._swapped(chunk, donated, rng) for _ in range(self._settings.swaps_per_episode)]
+                swapped = [self._swapped(chunk, output, donated, rng) for _ in range(self._settings.swaps_per_episode)]
             rows = dict(self._pattern_rows(chunk, activations, rng))
             yield Lesson(chunk.episodes, chunk.partners, checked(output).float(), 1 / self._spread, swapped, rows)
 
-    def _swapped(self, chunk: Chunk, donated: Mapping[Site, Tensor], rng: np.random.Generator) -> SwappedOutput:
+    def _swapped(
+        self, chunk: Chunk, clean: Prediction, donated: Mapping[Site, Tensor], rng: np.random.Generator
+    ) -> SwappedOutput:
         study, n = self._study, len(chunk.episodes)
         drawn = torch.from_numpy(rng.choice(len(self._units), n, p=self._chances.numpy()))
         chosen = torch.zeros(study.model.shape.n_layers, n, study.model.shape.n_heads, dtype=torch.bool)
@@ -96,9 +101,10 @@ class Teacher:
             for layer, head in unit.heads:
                 chosen[layer, :, head] |= drawn == index
         edits = {site: Taking(z, chosen[site.layer]) for site, z in donated.items()}
-        output = study.model.run(chunk.episodes, edits, queries=study.queries, trim=True)
+        output = checked(study.model.run(chunk.episodes, edits, queries=study.queries, trim=True))
+        weights = self._weights[drawn] * self._damping.weights(study.output.distance(output, checked(clean)))
         swaps = {gather: chosen[gather.heads[0].layer, :, gather.heads[0].head] for gather in self._listing.bound}
-        return SwappedOutput(swaps, checked(output).float(), self._weights[drawn].float())
+        return SwappedOutput(swaps, output.float(), weights.float())
 
     def _pattern_rows(
         self, chunk: Chunk, activations: Mapping[Site, Tensor], rng: np.random.Generator
@@ -125,8 +131,8 @@ class Taking:
         return self.donated.where(self.chosen[:, None, :, None].to(z.device), z)
 
 
-def _survey(study: Study, units: Sequence[Unit]) -> tuple[float, Float[Tensor, " unit"]]:
-    """d(model, best constant), and each unit's effect."""
+def _survey(study: Study, units: Sequence[Unit]) -> tuple[float, Float[Tensor, "unit episode query"]]:
+    """d(model, best constant), and how far swapping each unit moves the output."""
     output, predictions, effects = study.output, [], []
     for chunk in study.sample.for_fitting(_EPISODES_SURVEYED, "effects").paired(independent(study.task)):
         base = study.reruns(chunk.episodes)
@@ -135,4 +141,4 @@ def _survey(study: Study, units: Sequence[Unit]) -> tuple[float, Float[Tensor, "
         effects.append(output.distance(swapped_model(base, donated, units), predictions[-1]))
     whole = torch.cat(predictions)
     spread = output.distance(whole, output.pooled_mean(whole)).mean()
-    return float(spread) + NEGLIGIBLE, torch.cat(effects, 1).mean((1, 2)).clamp_min(0)
+    return float(spread) + NEGLIGIBLE, torch.cat(effects, 1)

@@ -2,7 +2,6 @@
 
 from mechstat.analysis.decompile.binding import signature_of
 from mechstat.analysis.engine.study import Study
-from mechstat.analysis.heads.formulas.prerequisites import require_no_window
 from mechstat.core.errors import Unavailable
 from mechstat.programs.signature import Signature
 
@@ -26,5 +25,4 @@ def searchable_signature(study: Study) -> Signature:
     if excess := [f"{size:,} {what}" for (what, most), size in zip(MOST.items(), sizes, strict=True) if size > most]:
         fitting = ", ".join(f"{most:,} {what}" for what, most in MOST.items())
         raise Unavailable(f"This model is too large to search: it has {' and '.join(excess)}. What fits: {fitting}.")
-    require_no_window(study)
     return signature

@@ -6,7 +6,7 @@ from operator import itemgetter
 from string import ascii_lowercase
 
 from mechstat.analysis.decompile.search.draft import Slot
-from mechstat.analysis.decompile.search.expressions import FIRST, ONE, Expr, relation
+from mechstat.analysis.decompile.search.expressions import FIRST, ONE, Expr
 from mechstat.analysis.decompile.search.scales import Scales
 from mechstat.analysis.decompile.search.trial import Trial
 from mechstat.analysis.decompile.search.writing import Label, named_in
@@ -91,6 +91,8 @@ class _Namer:
         noun, terms = self._noun(value), self._draft.sums[score]
         if self._draft.linear:
             return f"summed_{noun}", ""
+        if not terms and (window := self._draft.window_of(score)):
+            return f"mean_{noun}", f"the mean within {window} positions"
         if not terms:
             return f"mean_{noun}", "the mean so far" if self._trial.drill.causal else "the mean of all positions"
         (share, reach), term = max(((self._share_of_weight(score, term), term) for term in terms), key=itemgetter(0))
@@ -117,7 +119,7 @@ class _Namer:
             return float(weights[:, 0].mean()), 1.0
         if related == ONE or related.details[0] not in ("back", "mirror"):
             return 0.0, 0.0
-        picked = self._trial.related(related, score) * self._trial.related(relation("visible"), score)
+        picked = self._trial.related(related, score) * self._trial.visible(score)
         return float((weights * picked).sum() / picked.sum().clamp_min(1)), float(picked.sum() / len(picked))
 
     def _clauses(self, score: Expr) -> Iterator[str]:

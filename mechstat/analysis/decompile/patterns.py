@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechstat.analysis.decompile.binding import signature_of
+from mechstat.analysis.engine.mixing import Mixing
 from mechstat.analysis.engine.sensitivity import Importance, head_sensitivities
 from mechstat.analysis.engine.study import Study
-from mechstat.analysis.heads.probabilities import are_probabilities
 from mechstat.programs.listing import Gather, Listing
 from mechstat.programs.running import Scores, Setting
 from mechstat.subject.sites import Site
@@ -29,8 +29,7 @@ class HeadPatterns:
 
     sites: list[Site]
     importance: Importance
-    #: Whether the model's patterns are other than probabilities, as under linear attention.
-    signed: bool
+    mixing: Mixing
 
     @classmethod
     def of(cls, study: Study, listing: Listing) -> Self | None:
@@ -45,12 +44,15 @@ class HeadPatterns:
             return None
         sites = [Site("pattern", layer) for layer in sorted({gather.heads[0].layer for gather in listing.bound})]
         importance, _ = head_sensitivities(study, study.sample.for_fitting(_EPISODES_FOR_IMPORTANCE, "importance"))
-        seen = study.capture(study.example, sites, trim=False).activations
-        return cls(sites, importance, not all(map(are_probabilities, seen.values())))
+        return cls(sites, importance, study.mixing)
 
     def mean(self, gather: Gather, setting: Setting, activations: Mapping[Site, Tensor]) -> Pattern:
         of_layer = activations[Site("pattern", gather.heads[0].layer)].cpu()
         return of_layer[:, [head.head for head in gather.heads]].mean(1)[:, setting.rows_of(gather)]
+
+    def even(self, gather: Gather, setting: Setting) -> Scores:
+        """Over the sources that its heads may see."""
+        return even_scores(self.mixing.visible(gather.heads[0].layer, len(setting.positions))[setting.rows_of(gather)])
 
     def row_weights(self, gather: Gather, setting: Setting) -> Float[Tensor, " dest"]:
         """How much the model's output depends on the heads at each destination. They sum to 1."""
@@ -60,7 +62,7 @@ class HeadPatterns:
 
     def by_cosine(self, gather: Gather) -> bool:
         """Weights that aren't normalised can trade their scale and sign with the values, so only their shape counts."""
-        return self.signed or gather.linear
+        return self.mixing.linear or gather.linear
 
 
 def weights_of(gather: Gather, scores: Scores) -> Scores:

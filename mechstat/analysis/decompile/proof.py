@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mechstat.analysis.behaviour.adequacy import NEGLIGIBLE
 from mechstat.analysis.decompile.baseline import BestConstants
-from mechstat.analysis.decompile.patterns import HeadPatterns, divergence, even_scores, weights_of
+from mechstat.analysis.decompile.patterns import HeadPatterns, divergence, weights_of
 from mechstat.analysis.decompile.units import layers_of, swapped_model, units_of
 from mechstat.analysis.engine.sample import Chunk, independent
 from mechstat.analysis.engine.study import Study, checked
@@ -51,6 +51,8 @@ class Proof:
         self.by_layer = Tally(study, [{"layer": layer} for layer in range(len(self._layers))])
         #: `explained` against the one constant of the whole sample, which no sum over groups gives.
         self.overall = Tally(study, [{}])
+        #: d(model, best constant).
+        self.spread = 0.0
         self._bayes = predictors(study.task).get("bayes")
 
     @torch.no_grad()
@@ -64,6 +66,7 @@ class Proof:
             donor = Run.of(Setting.of(self._listing, chunk.partners, study.queries))
             model = checked(base.prediction)
 
+            self.spread += float(study.output.distance(model, best.overall).mean(1).sum()) / study.sample.n
             self._add_outputs(chunk, model, run.checked_output(), best)
             swapped = swapped_model(base, donated, [*self.units, *self._layers])
             self._add_swaps(chunk, model, swapped, self._changes(run, donor))
@@ -115,7 +118,7 @@ class Proof:
                     continue
                 missed, whole = (
                     (divergence(real, each) @ weights)[None, :, None].expand(shape)
-                    for each in (scores, even_scores(setting.visible(gather)))
+                    for each in (scores, patterns.even(gather, setting))
                 )
                 self.tally.against(chunk, PATTERN, missed, whole, _NEARLY_EVEN, [cell])
 

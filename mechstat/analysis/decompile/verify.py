@@ -6,18 +6,21 @@ from typing import Any
 
 import pandas as pd
 
+from mechstat.analysis.behaviour.adequacy import NEGLIGIBLE
 from mechstat.analysis.decompile import proof, wording
 from mechstat.analysis.decompile.binding import check_program
 from mechstat.analysis.decompile.patterns import HeadPatterns
+from mechstat.analysis.decompile.runaway import runs_away
 from mechstat.analysis.decompile.settings import TuningSettings
 from mechstat.analysis.decompile.tuning import tuned
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import joined
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
 from mechstat.core.processor import keep_freed_memory
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.programs.figures import FLOW, flow_table
 from mechstat.programs.listing import Listing
@@ -105,6 +108,9 @@ class Proved:
         """`opening` is said before the program. `views` and `data` are beside the proof's own."""
         study, listing, scores = self._study, self._listing, self.scores
         _add_notes(study, self._table)
+        for unit in self.units:
+            if runs_away(scores.value(proof.EFFECT.name, unit.name), self._proof.spread + NEGLIGIBLE):
+                study.note(wording.runaway(unit.name))
         verdict = " ".join([wording.verdict(scores, bool(listing.bound)), *wording.blame(scores, self.units)])
         paragraphs = [
             [text_of(listing).rstrip()],

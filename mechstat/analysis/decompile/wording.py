@@ -81,6 +81,13 @@ def _flaws(scores: Scores, units: Sequence[Unit], blamed: Unit) -> Iterator[str]
         yield f"Read nothing into where it has {listed(astray)} look: even attention is nearer to the real pattern."
 
 
+def runaway(unit: str) -> str:
+    return (
+        f"Swapping {unit} throws the output far outside its usual range, so a few extreme episodes decide both "
+        "interchange scores. See each unit's own share."
+    )
+
+
 def no_fit(scores: Scores, units: Sequence[Unit], max_constants: int | None) -> str:
     if max_constants is None:
         opening = "No short program fits. This is the nearest, and max_constants= searches among longer ones."

@@ -12,7 +12,7 @@ Arguments that all analyses share:
     task: Such as `model.task`, or `mechstat.tasks.MeanShift()`.
     n, seed: The episodes are `task.sample(n, seed)`. More of them give narrower intervals.
     episodes: Your own, in their place.
-    queries: Which of an episode's queries count: an index, a slice or a list. By default all are pooled.
+    queries: Which of an episode's queries to pool: an index, a slice or a list. By default, all that count.
     by: "query", the name of a latent, or a list of these. Each adds a column to the table.
 
 Returns:

@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from mechstat.core.arguments import as_list
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import MechstatError, choose, require
+from mechstat.core.errors import choose, require
 from mechstat.results.result import MEASURE_COLUMNS
 
-Queries = int | slice | Sequence[int] | None
 By = str | Sequence[str] | None
 
 _MAX_LEVELS = 64
@@ -47,8 +45,8 @@ class Grouping:
     by: tuple[str, ...]
 
     @classmethod
-    def parse(cls, queries: Queries, by: By, example: Episodes) -> Self:
-        return cls(_query_indices(queries, example.targets.shape[1]), _names(by, example))
+    def parse(cls, queries: list[int], by: By, example: Episodes) -> Self:
+        return cls(queries, _names(by, example))
 
     @property
     def by_query(self) -> bool:
@@ -89,17 +87,6 @@ def levels(name: str, label: Tensor) -> list[Any]:
         "Pin a few values with task.sample, or add a binned latent.",
     )
     return list(found.tolist())
-
-
-def _query_indices(queries: Queries, count: int) -> list[int]:
-    try:
-        wanted = slice(None) if queries is None else queries
-        indices = np.atleast_1d(np.arange(count)[wanted if isinstance(wanted, slice) else np.asarray(wanted)])
-    except (IndexError, TypeError, ValueError):
-        raise MechstatError(f"queries={queries!r} doesn't pick from this task's queries, 0 to {count - 1}.") from None
-    require(indices.ndim == 1 and len(indices), f"queries={queries!r} picks none of this task's {count} queries.")
-    require(len(set(indices)) == len(indices), f"queries={queries!r} picks a query twice.")
-    return [int(index) for index in indices]
 
 
 def _names(by: By, example: Episodes) -> tuple[str, ...]:

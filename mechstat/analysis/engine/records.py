@@ -8,28 +8,39 @@ import pandas as pd
 
 from mechstat.core.episodes import Episodes
 from mechstat.core.files import portable
-from mechstat.core.task import Predictor, Task
+from mechstat.core.task import Predictor, Task, counted
 from mechstat.core.version import __version__
 from mechstat.results.result import MEASURE_COLUMNS
 from mechstat.results.text import label
 from mechstat.stats.doubts import FEW_EPISODES, HEAVY_TAIL
+from mechstat.subject.layout import hides_later_positions
 from mechstat.subject.subject import Subject
 
 _ROWS_NAMED = 3
 
 
-def warnings(model: Subject, task: Task) -> Iterator[str]:
-    """What about the model changes the meaning of any result."""
+def warnings(model: Subject, task: Task, queries: Sequence[int]) -> Iterator[str]:
+    """What about the model changes the meaning of any result on these queries."""
     if model.has_hooks():
         yield "The model ran with hooks attached."
     if replaced := model.backend.replaced_modules():
         yield f"The model ran with replaced or overridden modules: {', '.join(replaced)}."
-    if not model.shape.causal and task.form.unseen(0):
+    if not model.shape.causal and hides_later_positions(task.form, model.layout(task.sample(1)), queries):
         yield "This model's attention is bidirectional, so it can see what its queries must not."
     trained_on = trained_queries(model)
     if trained_on is not None and task.form.n_queries > trained_on:
         yield f"This model was trained on {trained_on} queries, so those from {trained_on} on test it at new positions."
+    if unscored := _never_scored(model, queries):
+        yield f"Training never scored {len(unscored)} of these queries, of which the first is {unscored[0]}."
     yield from model.meta.get("notes", [])
+
+
+def _never_scored(model: Subject, queries: Sequence[int]) -> list[int]:
+    """Those of the queries that didn't count in the task that the model was trained on."""
+    if "history" not in model.meta or model.task is None:
+        return []
+    scored = set(counted(model.task))
+    return [query for query in sorted(queries) if query < model.task.form.n_queries and query not in scored]
 
 
 def trained_queries(model: Subject) -> int | None:
@@ -81,6 +92,7 @@ def describe(analysis: str, model: Subject | Predictor, task: Task | None) -> di
     described = {"analysis": analysis, "model": meta.get("name", "a model"), "mechstat": __version__}
     described |= {f"model_{key}": meta[key] for key in ("source", "seed", "step", "targets") if key in meta}
     described["hooked"] = isinstance(model, Subject) and model.has_hooks()
+    described["route"] = model.backend.route if isinstance(model, Subject) else "function"
     return described | ({} if task is None else {"task": repr(task)})
 
 

@@ -11,7 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.grouping import By, Grouping, Queries
+from mechstat.analysis.engine.answering import chosen_queries
+from mechstat.analysis.engine.grouping import By, Grouping
+from mechstat.analysis.engine.mixing import Mixing, find_mixing
 from mechstat.analysis.engine.records import caveats, describe, doubt_notes, doubtful_rows, warnings
 from mechstat.analysis.engine.sample import Sample
 from mechstat.analysis.engine.visibility import leak_notes, rounding_notes
@@ -19,7 +21,8 @@ from mechstat.core.devices import check_full_precision
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, require, whole_number
 from mechstat.core.outputs import Prediction
-from mechstat.core.task import BLOCK_SIZE, Predictor, Task, check_declared, check_episodes, shape_checked
+from mechstat.core.queries import Queries
+from mechstat.core.task import BLOCK_SIZE, Predictor, Task, check_declared, check_episodes, counted, shape_checked
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
 from mechstat.stats.metrics import Metric, stored_bounds
@@ -49,21 +52,23 @@ class Request(NamedTuple):
 
 
 class Study:
-    """`default_n` applies to a task with one query per episode. With more, an eighth as many episodes are drawn."""
+    """`default_n` applies where one query of an episode counts. With more, an eighth as many episodes are drawn."""
 
     def __init__(
         self, analysis: str, model: Subject | Predictor, task: Task, request: Request, *, default_n: int
     ) -> None:
         _check_model(model, task)
         self.analysis, self._model, self.task, self.output = analysis, model, task, task.output
-        sample = _sample(task, request, default_n)
+        by_default = chosen_queries([model], task, None) if request.queries is None else counted(task)
+        chosen = by_default if request.queries is None else chosen_queries([model], task, request.queries)
+        sample = _sample(task, request, default_n if len(by_default) == 1 else default_n // 8)
         if isinstance(model, Subject):
             sample = replace(sample, as_seen=model.encoding.as_seen)
         first_block = sample.first_block()
         #: The sample's first episode, and its first few.
         self.example, self.examples = first_block[:1].copy(), first_block[:_EXAMPLES].copy()
         self.sample = replace(sample, chunk_size=self._chunk_size(), title=analysis)
-        self.grouping = Grouping.parse(request.queries, request.by, first_block)
+        self.grouping = Grouping.parse(chosen, request.by, first_block)
         #: Picks the chosen queries along an axis of all.
         self.queries = as_rows(self.grouping.queries)
         #: Those in the result's tables. A tally adds its own.
@@ -72,10 +77,11 @@ class Study:
         self.terms: dict[str, str] = {}
         self._doubted: list[pd.DataFrame] = []
         self.notes: list[str] = []
+        if request.queries is None and chosen != counted(task):
+            self.note(f"The model doesn't answer every query that counts, so this is for queries={chosen} alone.")
         if isinstance(model, Subject):
-            chosen = self.grouping.queries
             self.notes += [
-                *warnings(model, task),
+                *warnings(model, task, chosen),
                 *leak_notes(model, task, chosen),
                 *rounding_notes(model, task, chosen),
             ]
@@ -89,6 +95,10 @@ class Study:
     @cached_property
     def layout(self) -> Layout:
         return self.model.layout(self.example)
+
+    @cached_property
+    def mixing(self) -> Mixing:
+        return find_mixing(self.model, self.examples[: self.sample.chunk_size])
 
     @cached_property
     def query_positions(self) -> list[int]:
@@ -190,7 +200,7 @@ def _sample(task: Task, request: Request, default_n: int) -> Sample:
         require(n in (None, len(episodes)), "Give n or episodes, not both.")
         episodes, n = episodes.to("cpu"), len(episodes)
     elif n is None:
-        n = default_n if task.form.n_queries == 1 else default_n // 8
+        n = default_n
     n = whole_number("n", n, 1)
     require(n <= MAX_EPISODES, f"n={n:,} is past the limit of {MAX_EPISODES:,} episodes.")
     return Sample(task, n, whole_number("seed", request.seed), episodes)

@@ -33,7 +33,8 @@ def leak_notes(model: Subject, task: Task, queries: Sequence[int]) -> Iterator[s
                 "answers= and the model's mask."
             )
             break
-    if _differ(before, model.predict(Episodes(episodes.inputs, episodes.targets, other.latents))):
+    with_other_latents = model.predict(Episodes(episodes.inputs, episodes.targets, other.latents))
+    if _differ(before[:, list(queries)], with_other_latents[:, list(queries)]):
         yield "The model sees what its queries must not: inputs= reads the latents, which only the oracle may."
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fingerprint, joined, tidy
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.heads.formulas import figures, wording
@@ -23,11 +23,11 @@ from mechstat.analysis.heads.formulas.substitution import Substitution
 from mechstat.analysis.heads.formulas.survey import Survey, survey
 from mechstat.analysis.heads.formulas.task_relations import task_relations, with_reach
 from mechstat.analysis.heads.formulas.values import ValueMap, fit_values
-from mechstat.analysis.heads.probabilities import attends_by_probabilities
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, whole_number
 from mechstat.core.heads import Head
 from mechstat.core.processor import keep_freed_memory
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.results.result import Result
 from mechstat.subject.subject import Subject
@@ -63,6 +63,8 @@ def explain(
     `data["heads"]` has each head's role and words.
     `fitted.patterns(episodes)` gives the formulas' patterns, and `fitted.predict(episodes)` the output with them.
 
+    Under linear attention there is no softmax: a formula gives the weights themselves, and even attention is all zeros.
+
     The formulas are fitted once, on fresh episodes from the task and for the chosen `queries`. `n`, `episodes` and `by`
     say how they are scored.
 
@@ -73,12 +75,7 @@ def explain(
     study.model.shape.require_reachable("pattern", "z")
     max_terms = whole_number("max_terms", max_terms, 1)
     study.note_fresh_draws("The episodes that the formulas are fitted on")
-    if not attends_by_probabilities(study):
-        raise Unavailable(
-            "explain writes each pattern as a softmax, and this model's patterns are not rows of probabilities: as "
-            "under linear attention, they have negative weights or don't sum to 1. head_scores and patching still work."
-        )
-    scene = Formulas(study.model, {}).scene(task.sample(16, seed))
+    scene = Formulas.even(study).scene(task.sample(16, seed))
     library = relations_of(scene)
     own = task_relations(task, task.sample(8, seed), taken=[relation.name for relation in library])
     library += [with_reach(relation, scene) for relation in own]
@@ -178,6 +175,8 @@ def _finding(heads: pd.DataFrame, surveyed: Survey) -> str:
 def _add_notes(study: Study, table: pd.DataFrame, pooled: pd.DataFrame, surveyed: Survey) -> None:
     if not surveyed.skill.beats_a_constant:
         study.note(wording.NO_ALGORITHM)
+    if study.mixing.linear:
+        study.note(wording.LINEAR)
     if surveyed.skill.scale < 1:
         study.note(wording.overconfident(surveyed.skill.scale))
     if wording.is_flattered(pooled):

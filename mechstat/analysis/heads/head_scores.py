@@ -1,17 +1,19 @@
 """Does a head attend like one of the well-known kinds?"""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 import torch
 
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
+from mechstat.analysis.engine.mixing import visible
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
-from mechstat.analysis.heads.probabilities import attends_by_probabilities
 from mechstat.analysis.heads.targets import Pattern, attention_targets, own_targets
 from mechstat.core.episodes import Episodes
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
@@ -47,8 +49,8 @@ def head_scores(
     """The share of each head's attention that goes where a head of some kind would send it.
 
     The metrics are `self` and `previous_token`; for tokens, `duplicate_token` and `induction`; and for a
-    labelled context, `same_label`. `meta["uniform"]` holds what even attention would score. All positions
-    that have such a target count, or with `queries` or `by="query"` only the queries'.
+    labelled context, `same_label`. `meta["uniform"]` holds what even attention would score, as a mean over layers.
+    All positions that have such a target count, or with `queries` or `by="query"` only the queries'.
 
     Where patterns are not rows of probabilities, as under linear attention, a score is the total signed weight
     on the targets, and has no bounds.
@@ -61,24 +63,27 @@ def head_scores(
     study = Study("head_scores", model, task, Request(n, seed, episodes, queries, by), default_n=512)
     shape, layout = study.model.shape, study.layout
     sites = shape.sites("pattern")
-    are_shares = attends_by_probabilities(study)
+    are_shares = not study.mixing.linear
     bounds = SHARE if are_shares else (-math.inf, math.inf)
     heads = [{"layer": layer, "head": head} for layer in range(shape.n_layers) for head in range(shape.n_heads)]
     tally, uniform = Tally(study, heads), Tally(study, [{}])
     every_row = queries is None and not study.grouping.by_query
     rows = slice(None) if every_row else study.query_positions
-    allowed = torch.ones(layout.n_positions, layout.n_positions)
-    allowed = (allowed.tril() if shape.causal else allowed)[rows]
+    allowed = visible(layout.n_positions, shape.causal)[rows].float()
+    reaches = Counter(study.mixing.windows)
     for chunk in study.sample:
         captured = model.capture(chunk.episodes, sites, queries=study.queries, trim=not every_row).activations
         patterns = torch.cat([captured[site][:, :, rows].cpu() for site in sites], 1)
         filled = model.encoding.filled(chunk.episodes)
-        visible = allowed * filled[:, rows, None] * filled[:, None]
+        seen = allowed * filled[:, rows, None] * filled[:, None]
         kinds = attention_targets(task.form, layout, chunk.episodes, filled)
         for name, mask in (kinds | own_targets(pattern, layout, chunk.episodes, taken=[*kinds, LEFT_OUT.name])).items():
-            targets = (mask[:, rows] * visible).expand(len(chunk.episodes), -1, -1)
+            targets = (mask[:, rows] * seen).expand(len(chunk.episodes), -1, -1)
             counted = targets.any(-1).double()
-            share = targets.sum(-1) / visible.sum(-1).clamp_min(1)
+            share = torch.zeros(targets.shape[:2])
+            for window, n_layers in reaches.items():
+                near = visible(layout.n_positions, shape.causal, window)[rows]
+                share += n_layers / shape.n_layers * (targets * near).sum(-1) / (seen * near).sum(-1).clamp_min(1)
             uniform.ratio(chunk, Metric(name, bounds=SHARE), share.double()[None], counted)
             mass = (patterns * targets[:, None]).sum(-1).transpose(0, 1)
             tally.ratio(chunk, Metric(name, bounds=bounds, description=_TARGETS.get(name, "")), mass.double(), counted)

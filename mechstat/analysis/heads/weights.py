@@ -11,11 +11,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import describe, tidy
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, require
 from mechstat.core.forms import Labelled
+from mechstat.core.queries import Queries
 from mechstat.core.randomness import rng_for
 from mechstat.core.task import Task
 from mechstat.results.chart import Chart

@@ -8,12 +8,13 @@ import torch
 from mechstat.analysis.engine.bayes_checks import BayesChecks
 from mechstat.analysis.engine.correlating import needs_probabilities
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.study import Request, Study, checked
 from mechstat.analysis.engine.tally import ALL_CELLS, Tally
 from mechstat.analysis.readout.translators import Translator, fit_translators, read
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose
+from mechstat.core.queries import Queries
 from mechstat.core.task import Task, predictors
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result

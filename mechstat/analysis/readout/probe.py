@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.analysis.engine.documented import documented
-from mechstat.analysis.engine.grouping import By, Queries
+from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fitted_key
 from mechstat.analysis.engine.sample import Chunk
 from mechstat.analysis.engine.spaces import Features, Space, SpaceNames, spaces
@@ -22,6 +22,7 @@ from mechstat.analysis.readout.simplex import Simplex
 from mechstat.core.arguments import as_list, is_several
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
+from mechstat.core.queries import Queries
 from mechstat.core.task import Statistic, Task
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result

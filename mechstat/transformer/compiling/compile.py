@@ -1,6 +1,7 @@
 """mechstat.compile: a model whose mechanism is known, because it is a program's."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 
@@ -10,6 +11,7 @@ from mechstat.programs.listing import Listing, Mistake, refuse
 from mechstat.programs.matching import task_mistakes
 from mechstat.programs.printing import text_of
 from mechstat.programs.program import Program, listing_of
+from mechstat.programs.signature import Signature
 from mechstat.transformer.compiling.embedding import Embedding
 from mechstat.transformer.compiling.nearness import nearness
 from mechstat.transformer.compiling.plan import REFUSAL, Plan
@@ -50,6 +52,10 @@ def _unsupported(listing: Listing) -> Iterator[Mistake]:
         if gather.linear != (first := listing.gathers[0]).linear:
             text = f"Of this gather and that of line {first.margin.number}, only one is linear. A model has one kind."
             yield gather.margin.number, text
+        if gather.window != first.window:
+            yield gather.margin.number, f"Its window is not that of line {first.margin.number}, and all layers get one."
+        if gather.window and not listing.signature.causal:
+            yield gather.margin.number, "A mechstat.Model has windows only under causal attention."
 
 
 def _wiring_of(listing: Listing) -> Architecture:
@@ -59,5 +65,12 @@ def _wiring_of(listing: Listing) -> Architecture:
         normalization_type="none",
         attention_dir="causal" if signature.causal else "bidirectional",
         attention_type="linear" if any(gather.linear for gather in listing.gathers) else "softmax",
-        label_binding="interleaved" if signature.interleaved and isinstance(signature.form, Labelled) else "summed",
+        label_binding=_label_binding(signature),
+        window_size=next((gather.window for gather in listing.gathers), None),
     )
+
+
+def _label_binding(signature: Signature) -> Literal["summed", "interleaved", "joined"]:
+    if signature.is_joined:
+        return "joined"
+    return "interleaved" if signature.interleaved and isinstance(signature.form, Labelled) else "summed"

@@ -25,15 +25,16 @@ _TOO_WIDE = "The numbers that lead to this are too far apart in size for float32
 
 def nearness(model: Model, program: Program, task: Task, plan: Plan) -> dict[str, Any]:
     """For the model's `meta`. A model that float32 has spoiled is refused, since its runs wouldn't agree."""
-    n = min(_MOST_EPISODES, max(_FEWEST_EPISODES, _QUERIES // task.form.n_queries))
+    answered = plan.listing.signature.answered
+    n = min(_MOST_EPISODES, max(_FEWEST_EPISODES, _QUERIES // len(range(task.form.n_queries)[answered])))
     episodes = concatenate(list(sample_blocks(task, n, 0, "nearness")))
-    wanted = program.predict(episodes)
-    distance, explained = _compared(model, episodes, wanted)
+    wanted = program.predict(episodes)[:, answered]
+    distance, explained = _compared(model, episodes, answered, wanted)
     meta = {"distance_from_program": distance, "explained": explained}
     if explained >= _FAITHFUL:
         return meta
 
-    if math.isnan(explained) or _compared(copy.deepcopy(model).double(), episodes, wanted)[1] >= _FAITHFUL:
+    if math.isnan(explained) or _compared(copy.deepcopy(model).double(), episodes, answered, wanted)[1] >= _FAITHFUL:
         refuse(list(_large_scores(plan)) or [(plan.listing.line_of(OUTPUT).margin.number, _TOO_WIDE)], REFUSAL)
     note = f"This model was compiled from a program that explains only {explained:.3f} of it."
     if not model.architecture.attn_only:
@@ -41,9 +42,9 @@ def nearness(model: Model, program: Program, task: Task, plan: Plan) -> dict[str
     return meta | {"notes": [note]}
 
 
-def _compared(model: Model, episodes: Episodes, wanted: Prediction) -> tuple[float, float]:
+def _compared(model: Model, episodes: Episodes, answered: slice, wanted: Prediction) -> tuple[float, float]:
     """The model's distance from the program, and `explained`. Both are NaN unless its outputs are all numbers."""
-    output, own = model.output, model.predict(episodes).double()
+    output, own = model.output, model.predict(episodes)[:, answered].double()
     if not own.isfinite().all():
         return math.nan, math.nan
     distance = float(output.distance(own, wanted).mean().clamp_min(0))

@@ -55,7 +55,7 @@ def _rows_of(
     run = run.swapped(donor, {gather: torch.from_numpy(rng.random(n) < chances) for gather in gathers})
 
     positions = run.setting.positions.numpy()
-    queries = positions[listing.signature.queries]
+    queries = positions[listing.signature.queries][listing.signature.answered]
     drawn = np.hstack([rng.choice(queries, (n, count)), rng.choice(positions, (n, count))])
 
     def picked(values: Tensor) -> Tensor:

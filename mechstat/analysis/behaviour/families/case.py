@@ -53,7 +53,8 @@ class Case:
             if isinstance(family, Convex):
                 corners = (dict.fromkeys(values, 0.0) | {name: 1.0} for name in values if values[name] > 0)
                 parts[family.name] = [scoring.batch.predict(family, corner) for corner in corners]
-        sizes = {family.name: n_free(family) for family in families}
+        # Of two with as many parameters, one that is an algorithm as it stands beats one that needs a factor.
+        sizes = {family.name: (n_free(family), isinstance(family, Scaled)) for family in families}
         self.judgement = judge(task.output, scoring.predictions, answers, sizes, parts)
 
         #: How much of the output depends on the context: the model's, and that of each family that fits.

@@ -71,14 +71,14 @@ def judge(
     output: Output,
     model: Prediction,
     answers: Mapping[str, Prediction],
-    sizes: Mapping[str, int],
+    sizes: Mapping[str, tuple[int, bool]],
     parts: Mapping[str, Sequence[Prediction]],
     barred: Collection[str] = (),
 ) -> Judgement:
     """Among equals, the earlier in `answers` wins.
 
     Args:
-        sizes: The numbers of free parameters.
+        sizes: The numbers of free parameters, and whether one of them only scales the output.
         parts: For a family that mixes other predictions, those that it gives any weight.
         barred: Those that are measured, but can't win.
     """

@@ -51,8 +51,13 @@ class Draft:
     last_stage: int
     #: Whether the gathers are linear attention, whose weights have any sign.
     linear: bool = False
+    #: For each depth, the window of its layer. Empty if there are none.
+    windows: tuple[int | None, ...] = ()
     #: Scores that count as part of the draft though nothing may read them yet.
     watched: tuple[Expr, ...] = ()
+
+    def window_of(self, score: Expr) -> int | None:
+        return self.windows[depth_of(score)] if self.windows else None
 
     def parts_of(self, expr: Expr) -> Sequence[Expr]:
         return tuple(self.sums[expr]) if expr in self.sums else expr.arguments

@@ -141,7 +141,7 @@ class Coach:
                 chosen[:, [head.head for head in team.heads]] = swapped[team.score][:, None]
             edits = {Site("z", layer): Taking(activations[Site("z", layer)][partners(n)], chosen)}
             outputs.append(checked(study.model.run(episodes, edits, queries=study.queries, trim=True)))
-            weights.append(weight)
+            weights.append(weight * self._survey.damping.weights(study.output.distance(outputs[-1], outputs[0])))
 
         inputs, positions = self._inputs(episodes), torch.tensor(study.query_positions)
         for block in self._blocks:

@@ -57,9 +57,9 @@ class Menu:
     def tensors(self, trial: ExposedTrial) -> list[Tensor]:
         """Those whose gradients `offers` needs, in its order."""
         for score in self.draft.live_scores:
-            trial.score(score)
+            trial.summed_terms(score)
         trial.value(self.draft.output, self.draft.last_stage)
-        tensors = [trial.score(team.score) for team in self.teams]
+        tensors = [trial.summed_terms(team.score) for team in self.teams]
         for expr, stage, role, scores in self.uses:
             tensors += [trial.as_read(expr, score, role) for score in scores] or [trial.value(expr, stage)]
         return tensors

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from mechstat.analysis.decompile.search.draft import Draft
+from mechstat.analysis.decompile.search.draft import Draft, Terms
 from mechstat.analysis.decompile.search.expressions import Expr, depth_of
 from mechstat.analysis.decompile.search.settings import SearchSettings
 from mechstat.analysis.decompile.search.teams import Heads, Survey, Team
@@ -122,7 +122,9 @@ class Search:
     def _empty(self) -> Draft:
         survey = self._survey
         root = Expr("sum", (), survey.study.output.width, (0,))
-        return Draft({root: {}} | {team.score: {} for team in survey.teams}, root, survey.n_depths, survey.linear)
+        sums: dict[Expr, Terms] = {root: {}} | {team.score: {} for team in survey.teams}
+        windows = tuple(survey.study.mixing.windows[layer] for layer in sorted({team.layer for team in survey.teams}))
+        return Draft(sums, root, survey.n_depths, survey.linear, windows)
 
     def _with_scores(self) -> tuple[Draft, list[Team]]:
         """Also the merged teams whose pattern no score explains."""

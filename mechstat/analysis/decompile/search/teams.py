@@ -12,14 +12,15 @@ from torch import Tensor
 
 from mechstat.analysis.behaviour.adequacy import NEGLIGIBLE
 from mechstat.analysis.decompile.patterns import divergence, even_scores
+from mechstat.analysis.decompile.runaway import Damping
 from mechstat.analysis.decompile.search.expressions import Expr, at, depth_of, relation, score_of
 from mechstat.analysis.decompile.search.settings import SearchSettings
 from mechstat.analysis.decompile.units import Unit, swapped_model
 from mechstat.analysis.engine.sample import independent
 from mechstat.analysis.engine.sensitivity import head_sensitivities
 from mechstat.analysis.engine.study import Study, checked
-from mechstat.analysis.heads.probabilities import attends_by_probabilities
 from mechstat.core.heads import Head
+from mechstat.core.outputs import PerQuery
 from mechstat.programs.signature import Signature
 from mechstat.subject.edits import constants
 from mechstat.subject.sites import Site
@@ -71,19 +72,20 @@ class Survey:
         whole = torch.cat(self._predictions)
         #: d(model, best constant).
         self.spread = float(study.output.distance(whole, study.output.pooled_mean(whole)).mean()) + NEGLIGIBLE
-        self.linear = not attends_by_probabilities(study)
-        positions = torch.arange(study.layout.n_positions)
-        self._visible = (positions[:, None] >= positions) | (not signature.causal)
+        self.linear = study.mixing.linear
 
         layers = [[Head(layer, head) for head in range(shape.n_heads)] for layer in range(shape.n_layers)]
         alone = [(head,) for heads in layers for head in heads]
-        self._effects = self._swap_effects([*alone, *map(tuple, layers)])
+        distances = self._swap_distances([*alone, *map(tuple, layers)])
+        self.damping = Damping.of(distances.values(), self.spread)
+        self._effects = {heads: self.damping.effect(each) for heads, each in distances.items()}
         self.layer_effects = [self._effects[tuple(heads)] for heads in layers]
         self.total_effect = sum(self._effects[heads] for heads in alone) + NEGLIGIBLE
         least = settings.least_effect * self.total_effect
         kept = ([head for head in heads if self._effects[head,] > least] for heads in layers)
         groups = [self._merged(heads) for heads in kept if heads]
-        self._effects |= self._swap_effects([heads for of_layer in groups for heads in of_layer if len(heads) > 1])
+        distances = self._swap_distances([heads for of_layer in groups for heads in of_layer if len(heads) > 1])
+        self._effects |= {heads: self.damping.effect(each) for heads, each in distances.items()}
         #: The count of layers that have teams.
         self.n_depths = len(groups)
         self._sensitivities = head_sensitivities(study, self._sample)
@@ -100,23 +102,23 @@ class Survey:
     def effect_of(self, head: Head) -> float:
         return self._effects[head,]
 
-    def _swap_effects(self, groups: Sequence[Heads]) -> dict[Heads, float]:
+    def _swap_distances(self, groups: Sequence[Heads]) -> dict[Heads, PerQuery]:
         study, units, distances = self.study, [Unit("", heads, ()) for heads in groups], []
         for chunk, prediction in zip(self._chunks, self._predictions, strict=True):
             donated = constants(study.capture(chunk.partners, study.model.shape.sites("z")).activations)
             swapped = swapped_model(study.reruns(chunk.episodes), donated, units)
             distances.append(study.output.distance(swapped, prediction))
-        return dict(zip(groups, torch.cat(distances, 1).mean((1, 2)).clamp_min(0).tolist(), strict=True))
+        return dict(zip(groups, torch.cat(distances, 1), strict=True))
 
     def _cost_of_sharing(self, heads: Heads, even: bool = False) -> float:
         """How far the output moves when the heads all take their mean pattern, or even attention."""
         study, distances = self.study, []
-        shared = self._visible / self._visible.sum(-1, keepdim=True) * (not self.linear) if even else None
+        shared = study.mixing.even(heads[0].layer, study.layout.n_positions) if even else None
         edits = {Site("pattern", heads[0].layer): partial(_sharing, [head.head for head in heads], shared)}
         for chunk, prediction in zip(self._chunks, self._predictions, strict=True):
             edited = checked(study.model.run(chunk.episodes, edits, queries=study.queries))
             distances.append(study.output.distance(prediction, edited))
-        return max(0.0, float(torch.cat(distances).mean()))
+        return self.damping.effect(torch.cat(distances))
 
     def _strain(self, heads: Heads, even: bool = False) -> float:
         """The cost of sharing, as a share of what is tolerated."""
@@ -155,18 +157,21 @@ class Survey:
                     self._effects[heads],
                     cost_of_even < self._settings.merge_tolerance * sum(self._effects[head,] for head in heads),
                     # The root gives a minor head a say too.
-                    (cost_of_even / self.total_effect) ** 0.5 / self._unevenness(pattern, importance),
+                    (cost_of_even / self.total_effect) ** 0.5 / self._unevenness(site.layer, pattern, importance),
                     importance,
                     torch.block_diag(*(_directions(sensitivities[site.layer, index]) for index in indices)),
                     *self._peaks(pattern.mean(0).abs(), importance),
                 )
                 number += 1
 
-    def _unevenness(self, pattern: Float[Tensor, "episode dest source"], importance: Float[Tensor, " dest"]) -> float:
+    def _unevenness(
+        self, layer: int, pattern: Float[Tensor, "episode dest source"], importance: Float[Tensor, " dest"]
+    ) -> float:
         """The pattern's error under an empty score."""
         if self.linear:
             return float(pattern.square().sum(-1).mean(0) @ importance) + NEGLIGIBLE
-        return float(divergence(pattern, even_scores(self._visible).float()).mean(0) @ importance) + _NEARLY_EVEN
+        even = even_scores(self.study.mixing.visible(layer, pattern.shape[-1])).float()
+        return float(divergence(pattern, even).mean(0) @ importance) + _NEARLY_EVEN
 
     def _peaks(
         self, mean: Float[Tensor, "dest source"], importance: Float[Tensor, " dest"]

@@ -19,7 +19,6 @@ from mechstat.programs.functions import fading_band
 
 Scores = Float[Tensor, "#variant #episode dest source"]
 
-_VISIBLE = relation("visible")
 _HIDDEN = -1e9
 _FUNCTIONS: Mapping[str, Callable[..., Values]] = {
     "product": torch.mul,
@@ -47,8 +46,7 @@ class Trial:
         self._constants = {} if constants is None else dict(zip(draft.slots, constants.T[..., None, None], strict=True))
         self._values: dict[tuple[Expr, int], Values] = {}
         self._weights: dict[Expr, Scores] = {}
-        #: Hidden sources score far below all others, or 0 in a linear gather.
-        self.scores: dict[Expr, Scores] = {}
+        self._scores: dict[Expr, Scores] = {}
 
     @cached_property
     def output(self) -> Float[Tensor, "variant episode query out"]:
@@ -72,9 +70,14 @@ class Trial:
         return 1 if self.drill.swapped is None else stage + 1
 
     def score(self, score: Expr) -> Scores:
-        if score not in self.scores:
-            self.scores[score] = self._scored(score)
-        return self.scores[score]
+        """Hidden sources score far below all others, or 0 in a linear gather."""
+        return self.summed_terms(score) * self.visible(score) if self.draft.linear else self.summed_terms(score)
+
+    def summed_terms(self, score: Expr) -> Scores:
+        """A linear gather's sources are hidden only after this, so the gradient here is 0 at those."""
+        if score not in self._scores:
+            self._scores[score] = self._scored(score)
+        return self._scores[score]
 
     def at_dests(self, values: Values, score: Expr) -> Values:
         """The last layer is only needed where the output is."""
@@ -87,6 +90,9 @@ class Trial:
             dests = drill.wanted if self._is_last(score) else sources
             drill.cache[key] = _relation(expr, dests[:, None], sources, drill.causal).float()
         return drill.cache[key]
+
+    def visible(self, score: Expr) -> Float[Tensor, "dest source"]:
+        return self.related(relation("visible", self.draft.window_of(score) or self.drill.n_positions), score)
 
     def _is_last(self, score: Expr) -> bool:
         return depth_of(score) == self.draft.last_stage - 1
@@ -144,7 +150,7 @@ class Trial:
         return torch.cat([means, means[:1].index_select(1, takes_from)])
 
     def _scored(self, score: Expr) -> Scores:
-        visible = self.related(_VISIBLE, score)
+        visible = self.visible(score)
         n_dests, n_sources = visible.shape
         total = (torch.zeros_like(visible) if self.draft.linear else _HIDDEN * (1 - visible))[None, None]
         # Terms that differ only at the destination are added there, which is far cheaper than over pairs.
@@ -162,7 +168,7 @@ class Trial:
             queries = self.at_dests(_joined(list(by_source.values())), score).expand(-1, -1, -1, n_dests)
             keys = _joined([self._read(source, score, SOURCE) for source in by_source]).expand(-1, -1, -1, n_sources)
             total = total + queries.mT @ keys
-        return total * visible if self.draft.linear else total
+        return total
 
 
 class ExposedTrial(Trial):
@@ -224,4 +230,5 @@ def _relation(expr: Expr, dests: Tensor, sources: Tensor, causal: bool) -> Tenso
             return (dests - sources).abs()
         case ("log distance",):
             return (dests - sources).abs().log1p()
-    return (dests >= sources) | (not causal)
+    _, window = expr.details
+    return ((dests >= sources) | (not causal)) & ((dests - sources).abs() < window)

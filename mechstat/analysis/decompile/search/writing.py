@@ -102,6 +102,8 @@ class _Writer:
             parts.append(f"score={_weighted([(constant, self._pair(term)) for term, constant in terms.items()])}")
         if self._draft.linear:
             parts += ["linear=True"] if terms else ["score=0", "linear=True"]
+        if window := self._draft.window_of(score):
+            parts.append(f"window={window}")
         return f"gather({', '.join(parts)}, heads={[str(head) for head in heads]})"
 
     def definition(self, expr: Expr) -> str:

@@ -122,9 +122,9 @@ def _fit_pattern(rows: Rows, head: Head, formula: Formula, n_episodes: int) -> _
         torch.tensor([regression.evaluate(terms, fit.coefficients * factor)[0] for factor in doublings])
         <= fit.divergence + 1e-6 * of_even
     )
-    return _PatternFit(
-        fit.coefficients, influence, fit.curvature / max(fit.divergence, 1e-6 * of_even, 1e-12), free[:-1] | free[-1]
-    )
+    saturated = (free[:-1] | free[-1]) & (not rows.linear)
+    curvature = fit.curvature / max(fit.divergence, 1e-6 * of_even, 1e-12)
+    return _PatternFit(fit.coefficients, influence, curvature, saturated)
 
 
 class _Output:

@@ -47,7 +47,7 @@ def _local(name: str, description: str, function: Callable[[Scene], Tensor]) -> 
 def _roles(scene: Scene) -> Columns:
     """Which kind of position this is. The first is a kind of its own, since a head can use it as a sink."""
     kinds = [scene.position >= 0, scene.position == 0, scene.among("y"), scene.among("prefix")]
-    if isinstance(scene.form, Labelled):
+    if scene.ends_in_query:
         kinds[1] = scene.among("query")
     return torch.stack(kinds, -1)[None]
 
@@ -96,7 +96,7 @@ def _outer(a: Columns, b: Columns) -> Columns:
 
 def _by_role(scene: Scene, values: Columns) -> Columns:
     """The query, or a y token, may be embedded otherwise than the rest, and so gets a map of its own."""
-    special = scene.among("y") if scene.interleaved else scene.among("query") & isinstance(scene.form, Labelled)
+    special = scene.among("y") if scene.interleaved else scene.among("query") & scene.ends_in_query
     return _outer(torch.stack([~special, special], -1)[None], values)
 
 

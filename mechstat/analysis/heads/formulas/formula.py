@@ -10,6 +10,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.analysis.engine.mixing import Mixing
+from mechstat.analysis.engine.study import Study
 from mechstat.analysis.heads.formulas.relations import Relation, Values
 from mechstat.analysis.heads.formulas.scene import Scene
 from mechstat.core.episodes import Episodes
@@ -34,7 +36,9 @@ def term_name(term: Term) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """The pattern softmax(Σ coefficient · term). With no terms it is even attention."""
+    """The pattern softmax(Σ coefficient · term), or under linear attention the sum itself. With no terms it is what
+    we call even attention.
+    """
 
     terms: tuple[Term, ...] = ()
     #: While a fit asks for each episode's own gradient, each episode has its own copy.
@@ -48,8 +52,9 @@ class Formula:
         """With these of its terms, in this order."""
         return Formula(tuple(self.terms[index] for index in indices), self.coefficients[..., list(indices)])
 
-    def pattern(self, scene: Scene, earlier: Sequence[Patterns]) -> Float[Tensor, "episode dest source"]:
-        return _pattern(self, scene, {relation: relation.values(scene, earlier) for relation in set(self.relations)})
+    def pattern(self, scene: Scene, layer: int, earlier: Sequence[Patterns]) -> Float[Tensor, "episode dest source"]:
+        values = {relation: relation.values(scene, earlier) for relation in set(self.relations)}
+        return _pattern(self, scene, layer, values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +62,13 @@ class Formulas:
     """A formula for every head's pattern."""
 
     model: Subject = field(repr=False)
+    mixing: Mixing = field(repr=False)
     by_head: Mapping[Head, Formula] = field(repr=False)
+
+    @classmethod
+    def even(cls, study: Study) -> Self:
+        """With no terms in any head."""
+        return cls(study.model, study.mixing, {})
 
     def patterns(self, episodes: Episodes) -> Float[Tensor, "layer episode head dest source"]:
         """From the inputs alone. The model is not run."""
@@ -74,7 +85,7 @@ class Formulas:
     def scene(self, episodes: Episodes) -> Scene:
         self.model.to_tokens(episodes[:1])  # refuses episodes that the model couldn't take
         episodes = episodes.replace(**{name: 0 * episodes.inputs[name] for name in self.model.encoding.unseen_inputs})
-        return Scene(self.model.encoding.form, self.model.layout(episodes), self.model.shape.causal, episodes)
+        return Scene(self.model.encoding.form, self.model.layout(episodes), self.mixing, episodes)
 
     def by_layer(self, scene: Scene) -> list[Patterns]:
         shape, patterns = self.model.shape, list[Patterns]()
@@ -83,7 +94,7 @@ class Formulas:
             formulas = [self.by_head.get(Head(layer, head), Formula()) for head in range(shape.n_heads)]
             needed = {factor for formula in formulas for factor in formula.relations}
             values |= {relation: relation.values(scene, patterns) for relation in needed - values.keys()}
-            patterns.append(torch.stack([_pattern(formula, scene, values) for formula in formulas], 1))
+            patterns.append(torch.stack([_pattern(formula, scene, layer, values) for formula in formulas], 1))
         return patterns
 
     def edits(self, scene: Scene) -> Edits:
@@ -108,10 +119,13 @@ def product_of(factors: Iterable[Tensor]) -> Tensor:
     return reduce(torch.mul, factors)
 
 
-def _pattern(formula: Formula, scene: Scene, values: Mapping[Relation, Values]) -> Float[Tensor, "episode dest source"]:
-    scores = torch.zeros(1, *scene.allowed.shape, dtype=torch.float32).masked_fill(~scene.allowed, -math.inf)
+def _pattern(
+    formula: Formula, scene: Scene, layer: int, values: Mapping[Relation, Values]
+) -> Float[Tensor, "episode dest source"]:
+    visible, linear = scene.visible(layer), scene.mixing.linear
+    scores = torch.zeros(1, *visible.shape, dtype=torch.float32).masked_fill(~visible, 0 if linear else -math.inf)
     terms = [product_of(values[factor] for factor in term) for term in formula.terms]
     # The smallest first, so that the sum is spread over episodes and positions as late as can be.
     for index in sorted(range(len(terms)), key=lambda index: terms[index].numel()):
         scores = torch.addcmul(scores, formula.coefficients[..., index].float().reshape(-1, 1, 1), terms[index].float())
-    return scores.softmax(-1).expand(len(scene), -1, -1)
+    return (scores * visible if linear else scores.softmax(-1)).expand(len(scene), -1, -1)

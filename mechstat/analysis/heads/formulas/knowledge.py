@@ -20,7 +20,7 @@ from mechstat.analysis.heads.formulas.relations import Relation, Values
 from mechstat.analysis.heads.formulas.scene import Scene
 from mechstat.analysis.heads.formulas.survey import Survey
 from mechstat.core.episodes import Episodes, concatenate
-from mechstat.core.forms import Labelled, Tokens
+from mechstat.core.forms import Tokens
 from mechstat.core.randomness import rng_for
 from mechstat.subject.sites import Site
 
@@ -92,11 +92,12 @@ def _repeated(study: Study) -> Episodes:
 @torch.no_grad()
 def _tells_apart(study: Study, site: Site, repeated: Episodes) -> Bool[Tensor, " head"]:
     activation = study.capture(repeated, [site], trim=False).activations[site].cpu().float()
-    scene = Formulas(study.model, {}).scene(repeated)
-    examples = (scene.example >= 0) & ~(scene.among("query") & isinstance(scene.form, Labelled))
+    scene = Formulas.even(study).scene(repeated)
+    examples = (scene.example >= 0) & ~(scene.among("query") & scene.ends_in_query)
     kinds = [examples & scene.among("y"), examples & ~scene.among("y")]
     if site.kind == "pattern":
-        return _varies(activation, kinds[0] & scene.allowed) | _varies(activation, kinds[1] & scene.allowed)
+        visible = scene.visible(site.layer)
+        return _varies(activation, kinds[0] & visible) | _varies(activation, kinds[1] & visible)
     values = activation.permute(0, 2, 3, 1)
     return _varies(values, kinds[0]) | _varies(values, kinds[1])
 

@@ -1,20 +1,13 @@
 """What is asked of a model before its heads are looked at."""
 
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
-
-import torch
-from torch import Tensor
 
 from mechstat.analysis.behaviour.adequacy import best_constant, constant_loss
 from mechstat.analysis.engine.sample import Sample
 from mechstat.analysis.engine.study import Study
 from mechstat.core.episodes import concatenate
-from mechstat.core.errors import Unavailable
 from mechstat.core.task import has, predictors
-from mechstat.subject.edits import Edit
-from mechstat.subject.sites import Site
 
 # A model has learned something if it goes this share of the way from the best constant to Bayes.
 _LEAST_SKILL = 0.05
@@ -57,23 +50,3 @@ def skill(study: Study, sample: Sample) -> Skill:
     if misses[scale].mean() < min(enough_toned_down, float(enough - chance)):
         return Skill(True, unskilled_loss, scale)
     return Skill(False, unskilled_loss)
-
-
-def require_no_window(study: Study) -> None:
-    """With no queries to speak of, a head attends to all that it may. A band of sources is then a sliding window."""
-    shape, seen = study.model.shape, list[Tensor]()
-
-    def record(pattern: Tensor) -> Tensor:
-        seen.append(pattern[0].cpu() > 0)
-        return pattern
-
-    with suppress(Unavailable):
-        edits: dict[Site, Edit] = dict.fromkeys(shape.sites("q"), torch.zeros_like)
-        study.model.run(study.example, edits | dict.fromkeys(shape.sites("pattern"), record))
-    for layer, allowed in enumerate(seen):
-        width, ones = int(allowed[0, -1].sum()), torch.ones_like(allowed)
-        if 1 < width < allowed.shape[-1] and torch.equal(allowed, ones.tril().triu(1 - width)):
-            raise Unavailable(
-                f"Layer {layer} attends within a window of {width} positions, which formulas and programs "
-                "don't allow for. Use episodes that fit in it."
-            )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, product, takewhile
 
+import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
@@ -51,11 +52,18 @@ class Relation:
         return means.mT if self.description else means
 
 
+#: A softmax ignores it, and linear attention doesn't.
+CONSTANT = Relation("constant", "every position alike", lambda scene: torch.ones(1, 1, 1))
+
+
 def relations_of(scene: Scene) -> list[Relation]:
     """Of two that fit equally, the earlier is chosen."""
+    own = [CONSTANT] if scene.mixing.linear else []
     if isinstance(scene.form, Tokens):
-        return [*_positional(scene, _FURTHEST_BACK), *_of_tokens(scene.form)]
-    own = [*_of_points()]
+        return [*own, *_positional(scene, _FURTHEST_BACK), *_of_tokens(scene.form)]
+    own += _of_points()
+    if scene.ends_in_query:
+        own += _of_the_query()
     if isinstance(scene.form, Labelled):
         own += _of_labels(scene.form)
     if isinstance(scene.form, Pairs):
@@ -65,10 +73,11 @@ def relations_of(scene: Scene) -> list[Relation]:
     return [*own, *_positional(scene, _FURTHEST_BACK_AMONG_POINTS)]
 
 
-def gathered_by(head: Head, relations: Sequence[Relation]) -> Iterator[Relation]:
+def gathered_by(head: Head, relations: Sequence[Relation], linear: bool) -> Iterator[Relation]:
     """What an earlier head has brought to each position, of the labels or responses."""
     for relation in (relation for relation in relations if relation.name in ("label", "y")):
-        name, what = f"{head}_{relation.name}", f"the mean {relation.name} that {head} gathered"
+        name = f"{head}_{relation.name}"
+        what = f"the {'total' if linear else 'mean'} {relation.name} that {head} gathered"
         yield Relation(name, f"points by {what} there", relation.compute, via=head)
         yield Relation(f"dest_{name}", "", relation.compute, f"times {what} for itself", via=head)
 
@@ -101,7 +110,7 @@ def _of_positions(scene: Scene, furthest: int) -> Iterator[Relation]:
         yield Relation("after_prefix", "the task's first token", _source(lambda s: s.example == 0))
     yield Relation("log_position", "later positions", _source(lambda s: s.position.log1p()))
     yield Relation("log_distance", "distant positions", lambda s: s.distance.abs().log1p()[None])
-    if scene.form.n_queries > 1:
+    if scene.form.n_queries > 1 and not scene.ends_in_query:
         yield Relation("dest_log_position", "", _dest(lambda s: s.position.log1p()), "more so as the context grows")
 
 
@@ -175,11 +184,14 @@ def _log_norm_gap(scene: Scene) -> Values:
     return (sizes[:, :, None] - sizes[:, None]).square() * (present[:, None] & present)
 
 
-def _of_labels(form: Labelled) -> Iterator[Relation]:
+def _of_the_query() -> Iterator[Relation]:
     yield Relation("query", "the query", _source(lambda s: s.among("query")), positional=True)
     yield Relation("context", "the context", _source(lambda s: s.among("context")), "in the context", opposite="query")
     yield Relation("from_query", "", _dest(lambda s: s.among("query")), "from the query")
     yield Relation("from_context", "", _dest(lambda s: s.among("context")), "from the context")
+
+
+def _of_labels(form: Labelled) -> Iterator[Relation]:
     yield Relation("same_label", "examples of its own class", lambda s: s.labels @ s.labels.mT)
     if form.n_classes == 2:
         yield Relation("label", "class 1 relative to class 0", _source(lambda s: s.sign), "signed by their label")

@@ -16,7 +16,7 @@ from mechstat.analysis.heads.formulas.relations import Relation
 from mechstat.analysis.heads.formulas.survey import Survey
 from mechstat.core.heads import Head
 from mechstat.core.randomness import rng_for
-from mechstat.stats.softmax_regression import SoftmaxRegression
+from mechstat.stats.row_regression import LinearRegression, RowRegression, SoftmaxRegression
 from mechstat.subject.sites import Site
 
 # The numbers in one relation's rows set the cost of a fit. There is a budget for one head, and one for all.
@@ -31,9 +31,11 @@ class Rows:
     #: Each row's importance to each head, over its chance of being drawn.
     weights: Float[Tensor, "row head"]
     episodes: Int[Tensor, " row"]
+    linear: bool
 
-    def regression(self, head: Head) -> SoftmaxRegression:
-        return SoftmaxRegression(self.patterns[:, head.head].contiguous(), self.allowed, self.weights[:, head.head])
+    def regression(self, head: Head) -> RowRegression:
+        kind = LinearRegression if self.linear else SoftmaxRegression
+        return kind(self.patterns[:, head.head].contiguous(), self.allowed, self.weights[:, head.head])
 
     def terms(self, terms: Sequence[Term]) -> Float[Tensor, "term row source"]:
         values = [product_of(self.relations[factor] for factor in term) for term in terms]
@@ -55,7 +57,7 @@ def draw_rows(
         captured = study.capture(chunk.episodes, [Site("pattern", layer) for layer in wanted]).activations
         earlier = formulas.by_layer(scene) if any(relation.via for relation in needed) else []
         values = {relation: relation.values(scene, earlier) for relation in needed}
-        whole = (len(scene), *scene.allowed.shape)
+        whole = (len(scene), *scene.distance.shape)
         for layer, chance in chances.items():
             per_episode = min(math.ceil(n_rows / sample.n), math.ceil(1 / chance.square().sum()))
             episode = torch.arange(len(scene)).repeat_interleave(per_episode)
@@ -63,7 +65,8 @@ def draw_rows(
             relations = {relation: values[relation].expand(whole)[episode, dest].float() for relation in wanted[layer]}
             patterns = captured[Site("pattern", layer)].cpu().float()[episode, :, dest]
             weights = (surveyed.importance[layer].T[dest] / chance[dest, None]).float()
-            parts[layer].append(Rows(relations, patterns, scene.allowed[dest], weights, episode + chunk.span.start))
+            allowed, indices = scene.visible(layer)[dest], episode + chunk.span.start
+            parts[layer].append(Rows(relations, patterns, allowed, weights, indices, study.mixing.linear))
     return {layer: _joined(some) for layer, some in parts.items()}
 
 
@@ -78,5 +81,6 @@ def _chances(surveyed: Survey, layer: int) -> Float[Tensor, " dest"]:
 
 def _joined(parts: Sequence[Rows]) -> Rows:
     relations = {relation: torch.cat([part.relations[relation] for part in parts]) for relation in parts[0].relations}
-    others = ("patterns", "allowed", "weights", "episodes")
-    return Rows(relations, *(torch.cat([getattr(part, name) for part in parts]) for name in others))
+    names = ("patterns", "allowed", "weights", "episodes")
+    others = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+    return Rows(relations, **others, linear=parts[0].linear)

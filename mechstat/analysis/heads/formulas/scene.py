@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from mechstat.analysis.engine.mixing import Mixing, Visible
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable
-from mechstat.core.forms import Form, Labelled, Tokens
+from mechstat.core.forms import Form, Labelled, Pairs, Tokens
 from mechstat.stats.ridge import whitened_dots
 from mechstat.subject.layout import Layout
 
@@ -24,7 +25,7 @@ class Scene:
     *bare* scene, as before any attention, the same goes for the point.
     """
 
-    def __init__(self, form: Form, layout: Layout, causal: bool, episodes: Episodes, bare: bool = False) -> None:
+    def __init__(self, form: Form, layout: Layout, mixing: Mixing, episodes: Episodes, bare: bool = False) -> None:
         if layout.ragged:
             raise Unavailable(f"Formulas need each position to hold a token in every episode. {layout.remedy()}")
         if layout.examples is None:
@@ -32,12 +33,14 @@ class Scene:
                 "Formulas need to know which example each position holds. mechstat can tell where each has one "
                 "position, or one for its point and then one for its label, with no others."
             )
-        self.form, self.layout, self.causal = form, layout, causal
+        self.form, self.layout, self.mixing = form, layout, mixing
         #: Without the latents and the targets, which no formula may use.
         self.episodes = Episodes(episodes.inputs, torch.zeros_like(episodes.targets)).to("cpu")
         self.position = torch.arange(layout.n_positions)
         self.n_prefix = len(layout.groups.get("prefix", ()))
         self.interleaved = "y" in layout.groups
+        #: Whether the last position is a query of another kind than the examples before it.
+        self.ends_in_query = isinstance(form, Labelled) or (isinstance(form, Pairs) and not self.interleaved)
         #: Negative at a position that tells of none, as in a prefix.
         self.example = torch.tensor(layout.examples)
         self.has_point = (self.example >= 0) & ~(self.among("y") & bare)
@@ -47,7 +50,7 @@ class Scene:
 
     @cached_property
     def bare(self) -> "Scene":
-        return Scene(self.form, self.layout, self.causal, self.episodes, bare=True)
+        return Scene(self.form, self.layout, self.mixing, self.episodes, bare=True)
 
     def among(self, group: str) -> Bool[Tensor, " position"]:
         return torch.isin(self.position, torch.tensor(self.layout.groups.get(group, ()), dtype=torch.long))
@@ -56,9 +59,8 @@ class Scene:
     def distance(self) -> Int[Tensor, "dest source"]:
         return self.position[:, None] - self.position
 
-    @cached_property
-    def allowed(self) -> Bool[Tensor, "dest source"]:
-        return self.distance >= 0 if self.causal else torch.ones_like(self.distance, dtype=torch.bool)
+    def visible(self, layer: int) -> Visible:
+        return self.mixing.visible(layer, len(self.position))
 
     def tokens_back(self, steps: int) -> Int[Tensor, "episode position"]:
         """The token that many examples before each position's, or -1 where there is none."""
@@ -115,8 +117,8 @@ class Scene:
         """Of the context points that each position may see."""
         index = torch.arange(self.points.shape[1])
         seen = index <= self.example[:, None]
-        if isinstance(self.form, Labelled):
-            seen = (seen | (not self.causal)) & (index < index[-1])
+        if self.ends_in_query:
+            seen = (seen | (not self.mixing.causal)) & (index < index[-1])
         return seen.float() @ self.points / seen.sum(1, keepdim=True).clamp_min(1)
 
     @cached_property
@@ -136,4 +138,4 @@ class Scene:
     def _where_held(
         self, values: Float[Tensor, "episode position feature"]
     ) -> Float[Tensor, "episode position feature"]:
-        return values * self.among("y")[:, None] if self.interleaved else values
+        return values * self.among("y" if self.interleaved else "context")[:, None]

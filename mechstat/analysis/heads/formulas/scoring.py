@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.analysis.engine.replacements import means
 from mechstat.analysis.engine.sample import Chunk
 from mechstat.analysis.engine.study import Study, checked
 from mechstat.analysis.engine.tally import Tally
@@ -67,7 +69,7 @@ class Scoring:
         sites = [*shape.sites("pattern"), *(shape.sites("v") if self._maps else ()), *mlps.sites]
         for chunk in study.sample:
             base, scene = study.reruns(chunk.episodes, sites), self._formulas.scene(chunk.episodes)
-            patterns, even = self._formulas.by_layer(scene), Formulas(study.model, {}).by_layer(scene)
+            patterns, even = self._formulas.by_layer(scene), Formulas.even(study).by_layer(scene)
             edits, evened = (as_edits(study.model, "pattern", each) for each in (patterns, even))
             self._add_patterns(chunk, base, patterns, even)
             self._add_costs(chunk, base, edits, evened)
@@ -107,26 +109,35 @@ class Scoring:
     def _add_patterns(self, chunk: Chunk, base: Reruns, patterns: Sequence[Patterns], even: Sequence[Patterns]) -> None:
         def divergence(layer: int, other: Patterns) -> PerHead:
             real = base.activations[Site("pattern", layer)].cpu().float()
-            by_row = (real * (real.clamp_min(1e-30).log() - other.clamp_min(1e-30).log())).sum(-1)
+            if self._study.mixing.linear:
+                by_row = (real - other).square().sum(-1)
+            else:
+                by_row = (real * (real.clamp_min(1e-30).log() - other.clamp_min(1e-30).log())).sum(-1)
             return (by_row * self._surveyed.importance[layer]).sum(-1).T
 
         missed, whole = (torch.cat([divergence(*pair) for pair in enumerate(each)]) for each in (patterns, even))
-        self._add_per_episode(chunk, _PATTERN, missed, whole, 1e-5)
+        self._add_per_episode(chunk, _PATTERN, missed, whole, 1e-12 if self._study.mixing.linear else 1e-5)
 
     def _add_values(self, chunk: Chunk, base: Reruns, fitted: Sequence[Tensor], patterns: Sequence[Patterns]) -> None:
         def error(layer: int, other: Tensor) -> PerHead:
             real = base.activations[Site("v", layer)].cpu().float()
-            weights = values.attention_received(self._surveyed.importance[layer], patterns[layer])
+            importance = self._surveyed.importance[layer]
+            weights = values.attention_received(importance, patterns[layer], self._study.mixing.linear)
             return ((real - other).square().sum(-1).mT * weights).sum(-1).T
 
-        # A head's mean result is the mean of the values that it attends to.
-        results = [self._surveyed.means[Site("z", layer)].cpu().float() for layer in range(len(fitted))]
-        means = [
-            (mean * self._surveyed.importance[layer].T[..., None]).sum(1, keepdim=True)
-            for layer, mean in enumerate(results)
-        ]
-        missed, whole = (torch.cat([error(*pair) for pair in enumerate(each)]) for each in (fitted, means))
+        missed, whole = (torch.cat([error(*pair) for pair in enumerate(each)]) for each in (fitted, self._mean_values))
         self._add_per_episode(chunk, _VALUE, missed, whole, 1e-10)
+
+    @cached_property
+    def _mean_values(self) -> list[Float[Tensor, "1 1 head d_head"]]:
+        """For each layer. Under a softmax, a head's mean result is the mean of the values that it attends to."""
+        study, surveyed = self._study, self._surveyed
+        if study.mixing.linear:
+            by_site = means(study, study.model.shape.sites("v"), study.sample.n)
+            return [by_site[site].cpu().float().mean(1, keepdim=True) for site in sorted(by_site)]
+        results = (surveyed.means[site].cpu().float() for site in study.model.shape.sites("z"))
+        pairs = zip(results, surveyed.importance, strict=True)
+        return [(result * importance.T[..., None]).sum(1, keepdim=True) for result, importance in pairs]
 
     def _add_per_episode(
         self, chunk: Chunk, metric: Metric, missed: PerHead, whole: PerHead, negligible: float
@@ -154,4 +165,4 @@ def _with_at_most(count: int, formulas: Formulas, selections: Mapping[Head, Sele
         head: formula if len(formula.terms) <= count else selections[head].nested[count - 1]
         for head, formula in formulas.by_head.items()
     }
-    return Formulas(formulas.model, shortened)
+    return replace(formulas, by_head=shortened)

@@ -8,18 +8,17 @@ from itertools import combinations
 from typing import NamedTuple
 
 import torch
-from einops import einsum
 
 from mechstat.analysis.engine.sample import Sample
 from mechstat.analysis.engine.study import Study
 from mechstat.analysis.heads.formulas.formula import Formula, Formulas, Term
 from mechstat.analysis.heads.formulas.knowledge import knowledge_at, scrambled
-from mechstat.analysis.heads.formulas.relations import Relation, gathered_by
+from mechstat.analysis.heads.formulas.relations import CONSTANT, Relation, gathered_by
 from mechstat.analysis.heads.formulas.rows import Rows, draw_rows
 from mechstat.analysis.heads.formulas.survey import Survey
 from mechstat.core.forms import Tokens
 from mechstat.core.heads import Head
-from mechstat.stats.softmax_regression import Fit, SoftmaxRegression
+from mechstat.stats.row_regression import Fit, RowRegression
 from mechstat.subject.sites import Site
 
 _MOST_FACTORS, _MOST_GATHERERS = 3, 6
@@ -54,8 +53,8 @@ def select_formulas(
         known = knowledge_at(study, surveyed, Site("pattern", layer))
         relations = known.available(library)
         for earlier in sorted(formulas, key=surveyed.costs.__getitem__, reverse=True)[:_MOST_GATHERERS]:
-            relations += gathered_by(earlier, library)
-        so_far, wanted = Formulas(study.model, dict(formulas)), {layer: relations}
+            relations += gathered_by(earlier, library, study.mixing.linear)
+        so_far, wanted = Formulas.even(study).changed(formulas), {layer: relations}
         rows = draw_rows(study, sample, surveyed, so_far, wanted)[layer]
         has_neighbours = isinstance(study.task.form, Tokens) and not known.isolated
         control = (
@@ -75,7 +74,7 @@ def select_formulas(
                 if formula.terms:
                     formulas[head] = formula
                 break
-    return Formulas(study.model, formulas)
+    return Formulas.even(study).changed(formulas)
 
 
 def term_by_term(study: Study, sample: Sample, surveyed: Survey, formulas: Formulas) -> dict[Head, Selection]:
@@ -129,7 +128,7 @@ class Search:
         self._multipliers = [(), *products]
         self._multiplier_values = torch.cat([self._values.new_ones(1, *rows.allowed.shape), rows.terms(products)])
 
-    def select(self, regression: SoftmaxRegression, max_terms: int, least_share: float) -> Formula:
+    def select(self, regression: RowRegression, max_terms: int, least_share: float) -> Formula:
         """A term must explain `least_share` of the pattern's divergence from even attention."""
         terms: list[Term] = []
         fit = even = self._fit(regression, terms)
@@ -148,22 +147,24 @@ class Search:
         terms = self._simplified(regression, terms, fit, least_gain)
         return Formula(tuple(terms), self._fit(regression, terms).coefficients)
 
-    def _fit(self, regression: SoftmaxRegression, terms: Sequence[Term], start: torch.Tensor | None = None) -> Fit:
+    def _fit(self, regression: RowRegression, terms: Sequence[Term], start: torch.Tensor | None = None) -> Fit:
         return regression.fit(self._rows.terms(terms), start)
 
-    def _promising(self, regression: SoftmaxRegression, fit: Fit, chosen: Sequence[Term]) -> list[Term]:
+    def _promising(self, regression: RowRegression, fit: Fit, chosen: Sequence[Term]) -> list[Term]:
         # A near-twin of a chosen term looks useless until that term is allowed for, so single relations always stand.
-        singles = [(relation,) for relation in self._relations if relation.description and not relation.opposite]
+        singles = [(relation,) for relation in self._relations if relation.description]
+        singles = [term for term in singles if self._in_order(term) == term]
         products = self._screened(regression, fit, [term for term in chosen if len(term) < _MOST_FACTORS])
         shortlist = [term for term in dict.fromkeys([*singles, *products]) if term not in chosen]
         gains = regression.score_gains(fit, self._rows.terms(chosen), self._rows.terms(shortlist)).tolist()
         best = sorted(range(len(shortlist)), key=lambda index: -gains[index] / _price(shortlist[index]))[:_FITTED]
         return [shortlist[index] for index in sorted(best) if gains[index] > 0]
 
-    def _screened(self, regression: SoftmaxRegression, fit: Fit, growing: Sequence[Term]) -> list[Term]:
+    def _screened(self, regression: RowRegression, fit: Fit, growing: Sequence[Term]) -> list[Term]:
         """The best products of any relation with a qualifier, with two, or with one of these terms."""
         multipliers = [*self._multipliers, *growing]
-        gains = self._rough_gains(regression, fit, torch.cat([self._multiplier_values, self._rows.terms(growing)]))
+        values = torch.cat([self._multiplier_values, self._rows.terms(growing)])
+        gains = regression.gains_of_products(fit, values, self._values, self._squares)
         gains /= torch.tensor([1 + _PRICE_OF_A_FACTOR * len(multiplier) for multiplier in multipliers])[:, None]
         best = gains.flatten().argsort(descending=True, stable=True)[:_SHORTLISTED].tolist()
         places = (divmod(index, len(self._relations)) for index in best)
@@ -171,25 +172,17 @@ class Search:
             self._in_order((self._relations[relation], *multipliers[multiplier])) for multiplier, relation in places
         ]
 
-    def _rough_gains(self, regression: SoftmaxRegression, fit: Fit, multipliers: torch.Tensor) -> torch.Tensor:
-        """The score statistic of every multiplier times every relation, without forming those products."""
-        weights, predicted = regression.weights[:, None], fit.predicted
-        slopes = (multipliers * (weights * (regression.target - predicted))).flatten(1) @ self._values.flatten(0, 1)
-        weighted = multipliers * predicted
-        squares = (weighted * multipliers * weights).flatten(1) @ self._squares.flatten(0, 1)
-        means = einsum(weighted, self._values, "m row source, row source relation -> row m relation")
-        variances = squares - einsum(means.square(), regression.weights, "row m relation, row -> m relation")
-        return (slopes.square() / variances).where(variances > 1e-4 * squares + 1e-12, 0)
-
     def _in_order(self, term: Term) -> Term:
-        if len(term) == 1 and term[0].opposite:
+        if sum(bool(factor.description) for factor in term) > 1:
+            term = tuple(factor for factor in term if factor.name != CONSTANT.name) or term[:1]
+        if len(term) == 1 and term[0].opposite and not self._rows.linear:
             return tuple(relation for relation in self._rows.relations if relation.name == term[0].opposite)
         return tuple(
             sorted(term, key=lambda factor: (bool(factor.qualifier), list(self._rows.relations).index(factor)))
         )
 
     def _pruned(
-        self, regression: SoftmaxRegression, terms: list[Term], fit: Fit, max_terms: int, least_gain: float
+        self, regression: RowRegression, terms: list[Term], fit: Fit, max_terms: int, least_gain: float
     ) -> tuple[list[Term], Fit]:
         while terms:
             without = [
@@ -204,7 +197,7 @@ class Search:
             terms, fit = _omitting(terms, weakest), without[weakest]
         return terms, fit
 
-    def _simplified(self, regression: SoftmaxRegression, terms: list[Term], fit: Fit, least_gain: float) -> list[Term]:
+    def _simplified(self, regression: RowRegression, terms: list[Term], fit: Fit, least_gain: float) -> list[Term]:
         """Without any factor that a later term has made needless."""
         for index in range(len(terms)):
             for factor in reversed(terms[index]):
@@ -222,7 +215,8 @@ def _distinct(rows: Rows) -> list[Relation]:
     kept: dict[Relation, torch.Tensor] = {}
     for relation, values in rows.relations.items():
         values = values[rows.allowed]
-        if values.min() < values.max() and not any(torch.equal(values, other) for other in kept.values()):
+        varies = values.min() < values.max() or relation.name == CONSTANT.name
+        if varies and not any(torch.equal(values, other) for other in kept.values()):
             kept[relation] = values
     return list(kept)
 

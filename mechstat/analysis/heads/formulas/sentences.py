@@ -61,7 +61,9 @@ def candidates(formula: Formula, scene: Scene) -> Iterator[Sentence]:
         part = formula.only([index for phrase in (*sought, *avoided) for index in phrase.indices])
         if {phrase.subject for phrase in sought} & {phrase.subject for phrase in avoided}:
             return  # it would seem to contradict itself
-        if sought and all(_picks_out(term, scene) for term in part.terms):
+        if scene.mixing.linear:
+            yield Sentence(_signed(sought, avoided), part)
+        elif sought and all(_picks_out(term, scene) for term in part.terms):
             if len(sought) == 1:
                 # What is avoided is avoided even where it is also sought.
                 sharp = torch.where(part.coefficients > 0, _SHARP, -_SHARP * len(part.terms))
@@ -128,6 +130,12 @@ def _picks_out(term: Term, scene: Scene) -> bool:
 def _worded(verb: str, sought: Sequence[Phrase], avoided: Sequence[Phrase]) -> str:
     clauses = [f"{word} {_listed(phrases)}" for word, phrases in ((verb, sought), ("avoids", avoided)) if phrases]
     return ", and ".join(clauses)
+
+
+def _signed(sought: Sequence[Phrase], avoided: Sequence[Phrase]) -> str:
+    """Linear attention avoids nothing. It takes some sources' values away."""
+    signs = (("adds weight to", sought), ("takes weight from", avoided))
+    return ", and ".join(f"{verb} {_listed(phrases)}" for verb, phrases in signs if phrases)
 
 
 def _listed(phrases: Sequence[Phrase]) -> str:

@@ -48,7 +48,7 @@ class Substitution:
 
     @cached_property
     def even_costs(self) -> dict[Head, Float[Tensor, " episode"]]:
-        return self.costs(Formulas(self.study.model, {}), dict.fromkeys(self.surveyed.costs, Formula()))
+        return self.costs(Formulas.even(self.study), dict.fromkeys(self.surveyed.costs, Formula()))
 
     @torch.no_grad()
     def costs(self, formulas: Formulas, tried: Mapping[Head, Formula]) -> dict[Head, Float[Tensor, " episode"]]:
@@ -113,5 +113,5 @@ class Substitution:
 def _with_trial(batch: _Batch, trial: Trial) -> list[Patterns]:
     patterns, (layer, head) = list(batch.patterns), trial.head
     patterns[layer] = patterns[layer].clone()
-    patterns[layer][:, head] = trial.formula.pattern(batch.scene, batch.patterns)
+    patterns[layer][:, head] = trial.formula.pattern(batch.scene, layer, batch.patterns)
     return patterns

@@ -14,7 +14,7 @@ from mechstat.analysis.engine.sample import Sample
 from mechstat.analysis.engine.sensitivity import head_sensitivities
 from mechstat.analysis.engine.study import Study, checked
 from mechstat.analysis.heads.formulas.formula import Formulas, heads_of
-from mechstat.analysis.heads.formulas.prerequisites import Skill, require_no_window, skill
+from mechstat.analysis.heads.formulas.prerequisites import Skill, skill
 from mechstat.core.episodes import Episodes, concatenate
 from mechstat.core.heads import Head
 from mechstat.subject.edits import Edits, Region, confined, constants
@@ -56,8 +56,7 @@ class Survey:
 
 @torch.no_grad()
 def survey(study: Study, sample: Sample) -> Survey:
-    require_no_window(study)
-    heads, even = heads_of(study.model), Formulas(study.model, {})
+    heads, even = heads_of(study.model), Formulas.even(study)
     episodes = concatenate([chunk.episodes for chunk in sample])
     prediction = study.predict(episodes)
     cost_of_even = float(study.output.distance(prediction, checked(study.at_queries(even.predict(episodes)))).mean())
@@ -107,7 +106,7 @@ def _sinks(
 
 def _cost_without(study: Study, sample: Sample, mean_z: Mapping[Site, Tensor], sinks: Sequence[Head]) -> float:
     """With the sinks removed, and every other pattern even."""
-    even, distances = Formulas(study.model, {}), []
+    even, distances = Formulas.even(study), []
     for chunk in sample:
         base = study.reruns(chunk.episodes)
         changed = base.edited({**even.edits(even.scene(chunk.episodes)), **removing(sinks, mean_z)})

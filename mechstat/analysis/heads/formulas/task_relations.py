@@ -8,6 +8,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from mechstat.analysis.engine.mixing import visible
 from mechstat.analysis.engine.peeking import probed_queries, with_other_future
 from mechstat.analysis.heads.formulas.relations import Relation, Values
 from mechstat.analysis.heads.formulas.scene import Scene
@@ -41,9 +42,9 @@ def with_reach(relation: Relation, scene: Scene) -> Relation:
             changed = (torch.arange(n_examples) >> bit) % 2 == side
             own = changed[-1:] if name == "query_x" else changed[: values.shape[1]]
             other = torch.where(own.view(-1, *[1] * (values.ndim - 2)), values.roll(1, 0), values)
-            after = Scene(scene.form, scene.layout, scene.causal, scene.episodes.replace(**{name: other}), bare=True)
+            after = Scene(scene.form, scene.layout, scene.mixing, scene.episodes.replace(**{name: other}), bare=True)
             kept = ~(holds & changed[scene.example])
-            between = kept[:, None] & kept & scene.allowed
+            between = kept[:, None] & kept & visible(len(kept), scene.mixing.causal)
             if not torch.allclose(before[:, between], relation.values(after, [])[:, between], rtol=1e-4, atol=1e-5):
                 return replace(relation, gathered=True)
     return relation

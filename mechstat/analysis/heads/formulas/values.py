@@ -71,10 +71,15 @@ def compute(maps: Mapping[Head, ValueMap], scene: Scene, patterns: Sequence[Patt
 
 
 def attention_received(
-    importance: Float[Tensor, "head dest"], pattern: Patterns
+    importance: Float[Tensor, "head dest"], pattern: Patterns, linear: bool
 ) -> Float[Tensor, "episode head source"]:
     """From the positions that matter. It is each source's weight in a fit of the values."""
-    return (importance[:, None] @ pattern)[:, :, 0]
+    if not linear:
+        return (importance[:, None] @ pattern)[:, :, 0]
+    # Signed weights count by their squares. A head whose formula has no terms weighs its sources alike.
+    squares = pattern.square() + (pattern == 0).all((0, 2, 3))[:, None, None]
+    received = (importance[:, None] @ squares)[:, :, 0]
+    return received / received.sum(-1, keepdim=True).mean(0).clamp_min(1e-30)
 
 
 def fit_values(
@@ -124,7 +129,7 @@ def _token_codes(study: Study) -> list[Codes | None]:
     form, shape, sites = study.task.form, study.model.shape, study.model.shape.sites("v")
     if not isinstance(form, Tokens) or form.vocab <= max(_MOST_ONE_HOT, 2 * shape.n_heads * shape.d_head):
         return [None] * shape.n_layers
-    held = Formulas(study.model, {}).scene(study.example).example >= 0
+    held = Formulas.even(study).scene(study.example).example >= 0
     values = torch.zeros(shape.n_layers, form.vocab, shape.n_heads * shape.d_head, dtype=torch.float32)
     for tokens in torch.arange(form.vocab).split(study.sample.chunk_size):
         episodes = study.example[torch.zeros_like(tokens)].replace(tokens=tokens[:, None].repeat(1, form.length))
@@ -152,7 +157,7 @@ def _regressions(
         earlier = compute(maps, scene, patterns[:layer]).results
         columns = [feature.compute(scene, earlier) for feature in features]
         values = study.capture(chunk.episodes, [site]).activations[site].cpu().float()
-        roots = attention_received(surveyed.importance[layer], patterns[layer]).sqrt()
+        roots = attention_received(surveyed.importance[layer], patterns[layer], study.mixing.linear).sqrt()
         rows = (
             torch.cat([*columns, values[:, :, head]], -1) * roots[:, head, :, None] for head in range(roots.shape[1])
         )

@@ -93,6 +93,12 @@ NO_ALGORITHM = (
 UNDETERMINED = f"A coefficient marked {_UNDETERMINED} is undetermined: its interval holds zero."
 
 
+LINEAR = (
+    "This model's patterns are not rows of probabilities. A formula then gives the weights themselves, with no "
+    "softmax, and even attention, which is the formula with no terms, gives every source the weight 0."
+)
+
+
 def overconfident(scale: float) -> str:
     return (
         "The model is overconfident. As it is, it predicts no better than a constant, but it does once the variation "

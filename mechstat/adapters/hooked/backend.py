@@ -1,69 +1,53 @@
-"""A module as a backend, edited at the sites that its submodules give."""
+"""A live model as a backend, edited by hooks at the sites that its runner knows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from mechstat.adapters.checks import noting_changes
-from mechstat.adapters.modules.blocks import KNOWN
-from mechstat.adapters.modules.calling import Inputs
-from mechstat.adapters.modules.readout import NoReadout, Readout
-from mechstat.adapters.modules.survey import Survey
-from mechstat.adapters.modules.trials import Trials, agree
+from mechstat.adapters.hooked.calling import Inputs
+from mechstat.adapters.hooked.readout import NoReadout, Readout
+from mechstat.adapters.hooked.trials import Trials, agree
 from mechstat.adapters.temporary import overridden, turn
-from mechstat.core.errors import Unavailable, require
-from mechstat.core.hooks import has_global_hooks
+from mechstat.core.errors import Unavailable
 from mechstat.core.outputs import Prediction
 from mechstat.subject.backend import Backend
 from mechstat.subject.edits import Edits
 from mechstat.subject.layout import Rows
 from mechstat.subject.reruns import Reruns
 from mechstat.subject.shape import Shape
-from mechstat.subject.sites import KINDS, Site, Stream
+from mechstat.subject.sites import Site, Stream
 from mechstat.subject.weights import Weights
 
 
-def users_hooks(module: nn.Module) -> list[Any]:
-    """Hugging Face leaves hooks of its own on a model that was once asked for its hidden states."""
-    hooks = (
-        hook for part in module.modules() for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
-    )
-    return [hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith("transformers.")]
+class HookedBackend(Backend):
+    """Threads take turns on it, since its edits are hooks.
 
+    Args:
+        shape: With `d_out` as the width of the model's whole output.
+        weights: Gives them, or raises `Unavailable` with the reason.
+    """
 
-class HookedModule(Backend):
-    """Threads take turns on it, since its edits are hooks."""
+    route = "hooks"
 
     def __init__(
-        self, survey: Survey, trials: Trials, readout: Readout | NoReadout, remedy: str, is_mapped: bool
+        self, trials: Trials, shape: Shape, readout: Readout | NoReadout, weights: Callable[[], Weights]
     ) -> None:
-        self._trials, self._runner, self._readout, self._is_mapped = trials, trials.runner, readout, is_mapped
-        self._module = self._runner.module
-        kinds = {*self._runner.points, *self._true_sums()}
-        n_outputs = trials.reading.whole(survey.output, trials.probe.shape[0]).shape[-1]
-        self._shape = Shape(
-            n_layers=self._runner.n_layers,
-            n_heads=survey.n_heads,
-            d_model=survey.d_model,
-            d_head=survey.d_head,
-            # Only chunks are sized by these two.
-            d_mlp=4 * survey.d_model,
-            d_out=n_outputs if isinstance(readout, NoReadout) else 1,
-            causal=trials.is_causal(),
-            has_mlps=True,
-            hidden=frozenset(KINDS.keys() - kinds),
-            remedy=remedy,
-        )
-        self._can_resume = not self._runner.points[self._runner.closing].at_input and self._resuming_works()
+        self._trials, self._shape, self._readout, self._weights = trials, shape, readout, weights
+        self._runner, self._module = trials.runner, trials.runner.module
+        self._can_resume = bool(self._runner.layers) and self._resuming_works()
 
     @property
     def shape(self) -> Shape:
-        return self._shape
+        with turn(self._module):
+            readout = self._short_cut()
+        return self._shape if readout is None else replace(self._shape, d_out=max(readout.W_U.shape))
 
     @property
     def parameter(self) -> Tensor:
@@ -71,8 +55,7 @@ class HookedModule(Backend):
 
     @property
     def weights(self) -> Weights:
-        remedy = f"It knows those of {KNOWN}, without sites=." if self._is_mapped else self._shape.remedy
-        raise Unavailable(f"This analysis reads the heads' weights, and mechstat can't find this model's. {remedy}")
+        return self._weights()
 
     def run(self, inputs: Inputs, rows: Rows, edits: Edits, trim: bool) -> Prediction:
         self._shape.check_sites(edits)
@@ -81,6 +64,8 @@ class HookedModule(Backend):
             prediction = self._predict(inputs, rows, noted)
             for site in sorted(changed):
                 self._trials.require_live(site)
+            for kind in sorted({site.kind for site in edits}):
+                self._trials.require_added(kind)
         return prediction
 
     def reruns(self, inputs: Inputs, rows: Rows, sites: Iterable[Site], trim: bool) -> Reruns:
@@ -110,29 +95,18 @@ class HookedModule(Backend):
 
     def has_hooks(self) -> bool:
         with turn(self._module):
-            return has_global_hooks() or bool(users_hooks(self._module))
+            return self._runner.has_hooks()
+
+    def _short_cut(self) -> Readout | None:
+        """With it, a run computes the output only where it is wanted, and none of a language model's other logits."""
+        return None if isinstance(self._readout, NoReadout) or self._runner.must_finish() else self._readout
 
     def _predict(self, inputs: Inputs, rows: Rows, edits: Edits) -> Prediction:
-        if isinstance(self._readout, NoReadout) or self.has_hooks():
+        if (readout := self._short_cut()) is None:
             return self._trials.reading(self._runner.output(inputs, edits), inputs.shape, rows)
-        return self._readout(self._runner.stream(inputs, self._runner.last, edits)[:, rows])
-
-    def _true_sums(self) -> list[str]:
-        """Those of the streams that we add up ourselves which really are the model's."""
-        ends = {0, self._runner.n_layers - 1}
-        sums = self._runner.sums.values()
-        true = [kind for kind in sums if all(self._trials.carries_all(Site(kind, layer)) for layer in ends)]
-        require(
-            "resid_post" in (*true, *self._runner.points),
-            "This model's stream is not the sum of 'resid_pre' and what its layers write. In sites=, name the "
-            "submodule that puts out the embedding as 'resid_pre', or the one after each layer as 'resid_post'.",
-        )
-        require(
-            not self._is_mapped or self._trials.carries_all(self._runner.last),
-            "What sites= names as 'resid_post' is not the residual stream: the output doesn't follow from the last "
-            "one alone. If the model adds each of those to the stream, name them as 'attn_out'.",
-        )
-        return true
+        stream = self._runner.stream(inputs, self._runner.last, edits)
+        # A hook on the readout's own layers expects every position.
+        return readout(stream)[:, rows] if self._runner.has_hooks() else readout(stream[:, rows])
 
     @torch.no_grad()
     def _resuming_works(self) -> bool:
@@ -166,6 +140,6 @@ class HookedModule(Backend):
 
     def _with_layers(self, around: Any) -> AbstractContextManager[object]:
         stack = ExitStack()
-        for layer in self._runner.points[self._runner.closing].modules:
+        for layer in self._runner.layers:
             stack.enter_context(overridden(layer, partial(around, layer.forward)))
         return stack

@@ -1,10 +1,12 @@
 """Calling someone's module, and reading predictions from what it returns."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -104,10 +106,14 @@ class Reading:
         return output.reshape(n_episodes, len(self.only_at) if self.only_at else output.shape[1], -1)
 
     def __call__(self, output: Tensor, shape: Sequence[int], rows: Rows) -> Prediction:
+        """NaN at any of the rows that the module gives no output for."""
+        require(output.is_floating_point(), f"The module must return logits or means, not {output.dtype}.")
+        chosen = self.whole(output, shape[0])[..., self.columns]
         if self.only_at is not None:
-            rows = [self.only_at.index(position) for position in picked(range(shape[1]), rows)]
-        chosen = self.whole(output, shape[0])[..., self.columns][:, rows]
-        require(chosen.is_floating_point(), f"The module must return logits or means, not {chosen.dtype}.")
+            chosen = F.pad(chosen, (0, 0, 0, 1), value=math.nan)
+            places = {position: index for index, position in enumerate(self.only_at)}
+            rows = [places.get(position, -1) for position in picked(range(shape[1]), rows)]
+        chosen = chosen[:, rows]
         if self.centred:
             chosen = chosen - chosen.mean(-1, keepdim=True)
         return chosen.diff(dim=-1) if self.contrast else chosen
