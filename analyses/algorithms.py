@@ -1,9 +1,13 @@
-"""Which algorithm each bundled model runs, and which each layer of the regression models has reached."""
+"""Which algorithm each bundled model runs, and which each layer of the regression models has reached.
 
+Name some models to make only their rows of the first table.
+"""
+
+import sys
 import time
 
 import pandas as pd
-from common import fill, markdown
+from common import fill, fill_rows, markdown
 
 import mechstat
 from mechstat.checkpoints import zoo
@@ -40,5 +44,6 @@ def by_depth(name: str) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    fill("algorithms", markdown(pd.DataFrame(verdict(name) for name in zoo.names() if zoo.seeds(name))))
-    fill("algorithms by depth", markdown(pd.concat(map(by_depth, BY_DEPTH))))
+    fill_rows("algorithms", pd.DataFrame(map(verdict, sys.argv[1:] or filter(zoo.seeds, zoo.names()))))
+    if not sys.argv[1:]:
+        fill("algorithms by depth", markdown(pd.concat(map(by_depth, BY_DEPTH))))

@@ -42,6 +42,7 @@ BUDGETS = {
     ("regression-5-10", 0): (300, 0.93, 0.50, 0.80),
 }
 PRINTED = [("mean-shift", 0), ("mean-shift", 2), ("variance", 0), ("markov-1-3", 0), ("hidden-lag", 0)]
+PRINTED += [("markov-llama", 0), ("linear-attention", 0)]
 
 
 class Job(NamedTuple):
