@@ -5,16 +5,18 @@ from collections.abc import Callable, Mapping
 from statistics import median
 
 
-def times(rivals: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, list[float]]:
-    """Each rival's seconds per call in each round, after one round to warm up."""
+def times(
+    rivals: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1, warm_up: bool = True
+) -> dict[str, list[float]]:
+    """Each rival's seconds per call in each round, by default after one round to warm up."""
     found: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm_up):
         for name, call in rivals.items():
             began = time.perf_counter()
             for _ in range(calls):
                 call()
             found[name].append((time.perf_counter() - began) / calls)
-    return {name: values[1:] for name, values in found.items()}
+    return {name: values[-rounds:] for name, values in found.items()}
 
 
 def seconds_per_call(rivals: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, float]:

@@ -19,7 +19,9 @@ def test_a_model_was_trained_by_its_recipe(name, seed):
 
 
 def test_only_the_full_size_and_the_timed_recipes_lack_weights():
-    expected = {name for name in zoo.names() if "-full" in name} | {"mean-shift-quick", "mean-shift-close"}
+    expected = {name for name in zoo.names() if "-full" in name} | {
+        f"mean-shift-{end}" for end in ("quick", "quickest", "close")
+    }
     assert {name for name in zoo.names() if not zoo.seeds(name)} == expected
     for name in ("mean-shift", "variance", "markov-1-2", "markov-1-3", "regression-5-10"):
         assert zoo.seeds(name) == [0, 1, 2]

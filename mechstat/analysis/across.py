@@ -13,6 +13,7 @@ from mechstat.analysis.grid.points import Outcome, left_out, placed, stages, wan
 from mechstat.analysis.runs import Runs
 from mechstat.checkpoints.series import gathered
 from mechstat.core.errors import require
+from mechstat.core.progress import working
 from mechstat.core.task import Task
 from mechstat.results.result import Result
 from mechstat.training.sweeps.cluster import call_on_cluster
@@ -59,7 +60,8 @@ def across(
                 places.append((run, moment))
                 yield partial(analysis, model, run.task, *args, **kwargs)
 
-    results = [call() for call in calls()] if scheduler is None else list(call_on_cluster(calls(), scheduler))
+    with working("across"):
+        results = [call() for call in calls()] if scheduler is None else list(call_on_cluster(calls(), scheduler))
     outcomes = [Outcome(*place, result) for place, result in zip(places, results, strict=True)]
     return _joined(outcomes, list(left_out(runs)))
 

@@ -22,6 +22,15 @@ def kind_of(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "accelerator"
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether it has instructions for bf16 products. Emulated ones are slower than float32."""
+    if device.type == "cpu":
+        # These are private, but older versions of torch have no other way to ask.
+        checks = (getattr(torch.cpu, name, None) for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
+        return any(check() for check in checks if check)
+    return device.type == "cuda"
+
+
 def on_device(values: Tensor, like: Tensor) -> Tensor:
     """Beside another tensor, with floats in its precision: some devices have no float64."""
     return values.to(like) if values.is_floating_point() else values.to(like.device)

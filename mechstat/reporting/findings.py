@@ -1,6 +1,6 @@
 """Runs the chosen sections on one model, and words their answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -58,7 +58,7 @@ def chosen_sections(wanted: str | Sequence[str] | None) -> set[str]:
     return {anchors[choose("section", name, anchors)] for name in names}
 
 
-def investigate(case: Case, anchors: set[str], brief: bool, on_step: Callable[[str], None]) -> Findings:
+def investigate(case: Case, anchors: set[str], brief: bool) -> Findings:
     """If `brief`, the slow steps are left out."""
     findings, sections = Findings(), [section for section in SECTIONS if section.anchor in anchors]
     for section in sections:
@@ -68,7 +68,6 @@ def investigate(case: Case, anchors: set[str], brief: bool, on_step: Callable[[s
                     f"It takes minutes on a model this large. To run it, name the section {section.anchor!r}."
                 )
                 continue
-            on_step(step.name)
             try:
                 result = case.results[step.name] = step.run()
             except Unavailable as reason:

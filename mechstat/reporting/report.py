@@ -10,7 +10,7 @@ from mechstat.adapters.wrap import wrap
 from mechstat.analysis.engine.answering import chosen_queries
 from mechstat.core.errors import MechstatError, require, whole_number
 from mechstat.core.files import StrPath, check_writable, portable, write_atomically
-from mechstat.core.progress import progress_bar
+from mechstat.core.progress import working
 from mechstat.core.queries import Queries
 from mechstat.core.task import Predictor, Task, check_declared
 from mechstat.reporting.attention import attention_data
@@ -67,12 +67,11 @@ def write_report(model: Models, task: Task | None, out: StrPath, options: Option
     anchors, queries = chosen_sections(options.sections), chosen_queries(list(models.values()), task, options.queries)
     require(Path(out).suffix.lower() in (".html", ".htm"), f"The report is a web page, so {out} should end in .html.")
     path, chapters = check_writable(out), []
-    with progress_bar(transient=True) as bar:
-        line = bar.add_task("report", total=None)
+    with working("report"):
         for label, subject in models.items():
             case = Case(subject, task, n, seed, queries)
             brief = case.is_large and options.sections is None
-            findings = investigate(case, anchors, brief, lambda step: bar.update(line, description=step))
+            findings = investigate(case, anchors, brief)
             viewer = (
                 attention_data(subject, task, seed, _ATTENTION_BYTES // len(models)) if ATTENTION in anchors else None
             )

@@ -77,7 +77,7 @@ def _episode(form: Form) -> str:
         case Pairs(dim, n_points):
             return (
                 f"An episode is {n_points} points in {_dimensions(dim)}. "
-                "Each is a query: the model predicts its response, and is then shown it."
+                "A query asks for one point's response, given the earlier points and theirs."
             )
     return ""
 

@@ -14,6 +14,8 @@ Loss = Callable[[Tensor], Tensor]
 #: Sets the parameters' gradient, and returns the loss.
 _Evaluate = Callable[[], Tensor]
 
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+
 
 class Minimiser(Protocol):
     def improve(self, parameters: Tensor, evaluate: _Evaluate) -> None: ...
@@ -42,12 +44,15 @@ class Adam:
     rate: float
 
     def improve(self, parameters: Tensor, evaluate: _Evaluate) -> None:
-        optimiser = torch.optim.Adam([parameters], lr=self.rate)
-        schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, self.steps)
-        for _ in range(self.steps):
+        # The first use of any optimiser of torch's imports its compiler, which takes longer than most of these fits.
+        mean, square = torch.zeros_like(parameters), torch.zeros_like(parameters)
+        for step in range(1, self.steps + 1):
             evaluate()
-            optimiser.step()
-            schedule.step()
+            assert parameters.grad is not None
+            mean.lerp_(parameters.grad, 1 - _BETAS[0])
+            square.lerp_(parameters.grad.square(), 1 - _BETAS[1])
+            direction = mean / (1 - _BETAS[0] ** step) / ((square / (1 - _BETAS[1] ** step)).sqrt() + _EPSILON)
+            parameters.data -= self.rate * (1 - (step - 1) / self.steps) * direction
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -104,7 +103,9 @@ class Writes:
 
     def of(self, site: Site, activation: Tensor) -> Float[Tensor, "writer episode position d_model"]:
         if site.kind == "z":
-            return einsum(activation, self._W_O[site.layer], "e p head d, head d model -> head e p model")
+            # Unlike einsum's, this product comes out in one piece, and so is several times faster to join to others.
+            written = activation.movedim(2, 0).flatten(1, 2) @ self._W_O[site.layer]
+            return written.unflatten(1, activation.shape[:2])
         return activation[None]
 
     def bias(self, site: Site) -> Float[Tensor, " d_model"] | float:

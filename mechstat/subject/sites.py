@@ -33,6 +33,7 @@ KINDS = {
     "mlp_out": _Kind("hook_mlp_out"),
     "resid_post": _Kind("hook_resid_post"),
 }
+_ORDER = {kind: index for index, kind in enumerate(KINDS)}
 #: Each head's own copy of the residual stream, for its query, its key and its value.
 HEAD_INPUTS = ("q_input", "k_input", "v_input")
 #: What a head computes on the way to its output z.
@@ -50,8 +51,7 @@ class Site:
 
     def __lt__(self, other: "Site") -> bool:
         """Sites sort in the order in which a model computes them."""
-        order = list(KINDS)
-        return (self.layer, order.index(self.kind)) < (other.layer, order.index(other.kind))
+        return (self.layer, _ORDER[self.kind]) < (other.layer, _ORDER[other.kind])
 
     @property
     def position_axis(self) -> int:

@@ -57,8 +57,9 @@ class Training(Settings):
     cooldown: Fraction = 0.5
     #: Weights that keep their initial values, by any part of their name: "W_Q", "attn", "pos_embed".
     frozen: tuple[str, ...] = ()
-    #: Both apply on a GPU only.
+    #: "bf16" applies to the passes of a step, where the hardware has it. Weights and validation stay in float32.
     precision: Literal["float32", "bf16"] = "float32"
+    #: On a GPU only.
     compile: bool = False
     #: Steps between evaluations, each of which also saves a snapshot and the state to resume from.
     eval_every: PositiveInt = 250

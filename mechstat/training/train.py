@@ -2,6 +2,7 @@
 
 import shutil
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -74,6 +75,8 @@ def run_plan(
     folder = RunFolder(out, plan.describe())
     with folder.claimed():
         if not folder.finished:
+            if plan.recipe.training.precision == "bf16" and not trainer.bf16:
+                warnings.warn(f"This {trainer.device.type} has no bf16 arithmetic, so float32 runs.", stacklevel=3)
             if state := folder.load_state():
                 trainer.load_state(*state)
             with _saying_how_to_go_on(out):
@@ -163,6 +166,7 @@ def _described(trainer: Trainer, step: int, history: list[Row]) -> Model:
         "episodes": step * training.batch_size,
         "targets": training.targets,
         "device": trainer.device.type,
+        "precision": "bf16" if trainer.bf16 else "float32",
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
         "recipe": trainer.plan.describe(),

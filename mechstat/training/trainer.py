@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.checkpoints.folder import Row
-from mechstat.core.devices import on_device
+from mechstat.core.devices import has_bf16, on_device
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.memory import PIECE
 from mechstat.core.outputs import Prediction
@@ -50,10 +50,9 @@ class Trainer:
         else:
             initialise(self.model, recipe.init, recipe.training.seed)
         self.optimisers = Optimisers(self.model.to(device), recipe.training)
-        on_gpu = device.type == "cuda"
-        self.bf16 = on_gpu and recipe.training.precision == "bf16"
+        self.bf16 = recipe.training.precision == "bf16" and has_bf16(device)
         self.compiled = False
-        if on_gpu and recipe.training.compile:
+        if device.type == "cuda" and recipe.training.compile:
             self.compile()
         self.piece_size = episodes_per_piece(self.model, [task, task_at(plan, 0)])
         self.step = 0

@@ -19,8 +19,11 @@ from mechstat.transformer.watched import stock
 
 @stock
 class Block(nn.Module):
-    """Under pre-LayerNorm, `ln1` normalises what attention reads, and `ln2` what the MLP reads. Under post-LayerNorm
-    they normalise the stream itself after each has added to it, and so give `hook_resid_mid` and `hook_resid_post`.
+    """By where its norms stand, it computes one of these:
+
+    pre-LayerNorm     mid = pre + attn(ln1(pre))       post = mid + mlp(ln2(mid))
+    post-LayerNorm    mid = ln1(pre + attn(pre))       post = ln2(mid + mlp(mid))
+    parallel          post = pre + attn(ln1(pre)) + mlp(ln2(pre))
     """
 
     # Asked by TransformerLens's cache before it treats `hook_resid_post` as one stream.
@@ -52,21 +55,21 @@ class Block(nn.Module):
 
         attn_out = self.attn(*self._attention_inputs(resid_pre), per_head=self.cfg.use_attn_result)
         attn_out = edit("attn_out", self.hook_attn_out(attn_out))
-        resid = self._after_layer(self.ln1, resid_pre + attn_out)
+        resid = self._if_post_norm(self.ln1, resid_pre + attn_out)
 
         if not self.attn_only:
             if not self.parallel:
                 resid = edit("resid_mid", self.hook_resid_mid(resid))
             mlp_out = self.mlp(self._mlp_input(resid_pre if self.parallel else resid))
             mlp_out = edit("mlp_out", self.hook_mlp_out(mlp_out))
-            resid = self._after_layer(self.ln2, resid + mlp_out)
+            resid = self._if_post_norm(self.ln2, resid + mlp_out)
 
         return edit("resid_post", self.hook_resid_post(resid))
 
-    def _before_layer(self, norm: nn.Module, resid: HeadInput) -> HeadInput:
+    def _if_pre_norm(self, norm: nn.Module, resid: HeadInput) -> HeadInput:
         return resid if self.post_norm else norm(resid)
 
-    def _after_layer(self, norm: nn.Module, resid: Stream) -> Stream:
+    def _if_post_norm(self, norm: nn.Module, resid: Stream) -> Stream:
         return norm(resid) if self.post_norm else resid
 
     def _attention_inputs(self, resid: Stream) -> tuple[HeadInput, HeadInput, HeadInput]:
@@ -78,12 +81,12 @@ class Block(nn.Module):
         if self.cfg.use_attn_in:
             resid = self.hook_attn_in(resid.clone())
         if not are_apart:
-            x = self._before_layer(self.ln1, resid)
+            x = self._if_pre_norm(self.ln1, resid)
             return x, x, x
         return (
-            self._before_layer(self.ln1, edit("q_input", self.hook_q_input(resid.clone()))),
-            self._before_layer(self.ln1, edit("k_input", self.hook_k_input(resid.clone()))),
-            self._before_layer(self.ln1, edit("v_input", self.hook_v_input(resid.clone()))),
+            self._if_pre_norm(self.ln1, edit("q_input", self.hook_q_input(resid.clone()))),
+            self._if_pre_norm(self.ln1, edit("k_input", self.hook_k_input(resid.clone()))),
+            self._if_pre_norm(self.ln1, edit("v_input", self.hook_v_input(resid.clone()))),
         )
 
     def _mlp_input(self, resid: Stream) -> Stream:
@@ -91,4 +94,4 @@ class Block(nn.Module):
         edit = edits_of(self)
         if self.cfg.use_hook_mlp_in or edit.touch("mlp_in"):
             resid = edit("mlp_in", self.hook_mlp_in(resid.clone()))
-        return self._before_layer(self.ln2, resid)
+        return self._if_pre_norm(self.ln2, resid)

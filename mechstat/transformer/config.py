@@ -36,7 +36,8 @@ class Architecture(Settings):
     label_binding: Literal["summed", "interleaved", "joined", "none"] = "summed"
     #: Whether a learned vector per absolute position is added to the embedding.
     positions: Literal["learned", "none"] = "learned"
-    #: If positive, each head learns a score bias per distance, and longer distances share the last one.
+    #: If positive, each head learns a score bias per distance, and longer distances share the last one. It is added
+    #: after any cap, and is `RELATIVE_BIAS_GAIN` times the stored weight.
     relative_positions: NonNegativeInt = 0
     #: "rotary" turns queries and keys by their positions, and makes "none" the default of `positions`.
     positional_embedding_type: Literal["standard", "rotary"] = "standard"

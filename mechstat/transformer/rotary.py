@@ -42,5 +42,6 @@ class Rotary:
 
         paired, rest = x[..., : self.dim], x[..., self.dim :]
         a, b = (paired[..., 0::2], paired[..., 1::2]) if self.adjacent_pairs else paired.chunk(2, -1)
+        # Flattening along this axis puts each pair back where it was taken from.
         turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1 if self.adjacent_pairs else -2)
         return torch.cat([turned.flatten(-2), rest], -1)

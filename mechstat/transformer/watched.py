@@ -30,5 +30,11 @@ def is_replaced(module: nn.Module) -> bool:
 
 def is_watched(*modules: nn.Module) -> bool:
     """Whether any part of these modules is hooked or replaced."""
-    parts = (part for module in modules for part in module.modules())
-    return has_global_hooks() or any(has_own_hooks(part) or is_replaced(part) for part in parts)
+    # Every run asks this, and `modules()` spends most of its time on names.
+    waiting = list(modules)
+    while waiting:
+        part = waiting.pop()
+        if has_own_hooks(part) or is_replaced(part):
+            return True
+        waiting += [child for child in part._modules.values() if child is not None]
+    return has_global_hooks()

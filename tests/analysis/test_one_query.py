@@ -111,6 +111,21 @@ def test_no_analysis_scores_a_position_that_holds_its_own_response(joined):
 
 
 @pytest.mark.usefixtures("quick_fits")
+def test_nor_does_any_score_what_was_fitted_to_such_a_model_or_a_program_that_reads_its_target():
+    lenses = mechstat.tuned_lens(small_model(LAST, **JOINED), LAST, n=4).fitted
+    assert mechstat.evaluate(lenses["blocks.0.hook_resid_post"].predict, EVERY, n=4).meta["queries"] == [5]
+    with pytest.raises(MechstatError, match="line 2: In this layout a program answers only the last query"):
+        mechstat.verify(small_model(EVERY), EVERY, program("output = y", signature='Pairs(dim=3, layout="joined")'))
+
+
+def test_head_scores_are_of_the_queries_that_count():
+    model = small_model(EVERY)
+    assert mechstat.head_scores(model, LAST, n=4).table.equals(
+        mechstat.head_scores(model, EVERY, n=4, queries=-1).table
+    )
+
+
+@pytest.mark.usefixtures("quick_fits")
 @pytest.mark.parametrize("name", ANALYSES)
 def test_every_analysis_takes_a_joined_model(name):
     analysis, _, metric = ANALYSES[name]

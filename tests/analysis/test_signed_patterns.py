@@ -12,6 +12,7 @@ from torch import nn
 
 import mechstat
 from mechstat.analysis.engine.mixing import are_probabilities
+from mechstat.core.errors import Unavailable
 from mechstat.reporting.attention import attention_data
 from mechstat.results.chart import MEAN_OVER_SEEDS
 
@@ -78,6 +79,14 @@ def test_explain_finds_terms_that_a_softmax_would_ignore_at_any_scale(size):
     even = TASK.output.distance(model.predict(episodes).double(), torch.zeros(4, 8, 3).double()).mean()
     on_those = mechstat.explain(model, TASK, episodes=episodes)
     assert on_those.value("distance_uniform", layer=0, head=0) == pytest.approx(float(even), rel=1e-3)
+
+
+def test_one_rescaled_pattern_does_not_make_a_whole_model_linear():
+    model = small_model(TASK)
+    model.add_hook("blocks.0.attn.hook_pattern", lambda pattern, hook: 0.99 * pattern)
+    for analysis in (mechstat.explain, mechstat.decompile):
+        with pytest.raises(Unavailable, match="rows of probabilities and others are not"):
+            analysis(model, TASK, n=8)
 
 
 def test_a_head_score_is_the_mean_signed_weight(ours):

@@ -345,3 +345,23 @@ def test_gemmas_offset_gains_are_understood():
     module = hugging_face("gemma", intermediate_size=16, num_key_value_heads=1, head_dim=4)
     result = mechstat.direct_attribution(mechstat.wrap(bridge(module), MARKOV), MARKOV, n=8)
     assert result.table.query("metric == 'share'")["value"].sum() == pytest.approx(1, abs=1e-4)
+
+
+def test_a_torch_hook_on_a_bridge_sees_only_the_users_batch_and_all_of_its_positions():
+    guest, episodes, shapes = bridge(hugging_face("gpt2")), MARKOV.sample(5), []
+    model = mechstat.wrap(guest, MARKOV)
+    assert not model.has_hooks()
+    unhooked = model.predict(episodes)
+
+    def without_the_first(module, inputs, output):
+        shapes.append(output.shape[:2])
+        return output * (torch.arange(output.shape[1]) > 0)[:, None]
+
+    with guest.ln_final.register_forward_hook(without_the_first):
+        result = mechstat.compare(model, MARKOV, {"before": lambda _: unhooked}, episodes=episodes, queries=-1)
+        last = model.run(episodes, queries=[-1])
+        assert not torch.allclose(model.predict(episodes)[:, 0], unhooked[:, 0])
+    assert set(shapes) == {episodes.targets.shape}
+    assert result.value("distance") == pytest.approx(0, abs=1e-8)
+    assert "The model ran with hooks attached." in result.meta["notes"]
+    close(last, unhooked[:, -1:])

@@ -13,6 +13,7 @@ from mechstat.checkpoints.folder import snapshots
 from mechstat.tasks._names import BUILT_IN
 from mechstat.training.batches import validation_batch
 from mechstat.training.plan import read_plan
+from mechstat.training.train import run_plan
 
 #: For each task, small parameters and one of them to ramp.
 SMALL = {
@@ -111,9 +112,39 @@ def test_keep_picks_the_checkpoint(tmp_path, monkeypatch, keep, step):
     assert model.history["step"].tolist() == [2, 4, 6]
 
 
-def test_gpu_options_change_nothing_on_a_cpu(tmp_path):
-    fast = tiny(training={"precision": "bf16", "compile": True})
-    assert same_weights(train(fast, tmp_path / "fast"), train(tiny(), tmp_path / "plain"))
+def test_without_the_hardware_float32_runs_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("mechstat.training.trainer.has_bf16", lambda device: False)
+    with pytest.warns(UserWarning, match="no bf16 arithmetic, so float32 runs"):
+        fast = train(tiny(training={"precision": "bf16", "compile": True}), tmp_path / "fast")
+    assert fast.meta["precision"] == "float32"
+    assert same_weights(fast, train(tiny(), tmp_path / "plain"))
+
+
+@pytest.mark.filterwarnings("ignore:.*no bf16")
+def test_bf16_rounds_only_the_steps_and_a_run_resumes_on_other_hardware(tmp_path, monkeypatch):
+    recipe, plain = tiny(training={"precision": "bf16"}), train(tiny(), tmp_path / "plain")
+    monkeypatch.setattr("mechstat.training.trainer.has_bf16", lambda device: True)
+    rounded = train(recipe, tmp_path / "rounded")
+    assert rounded.meta["precision"] == "bf16"
+    assert {weight.dtype for weight in rounded.parameters()} == {torch.float32}
+    assert not same_weights(rounded, plain)
+    assert rounded.history["loss"].tolist() == pytest.approx(plain.history["loss"].tolist(), rel=0.02)
+    validation = validation_batch(read_plan(recipe), rounded.task).episodes
+    loss = mechstat.evaluate(rounded, rounded.task, episodes=validation).value("loss", predictor="model")
+    assert rounded.history["loss"].iloc[-1] == pytest.approx(loss, rel=1e-5)
+
+    stops = iter([False] * 3 + [True])
+
+    def before_step():
+        if next(stops):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_plan(read_plan(recipe), tmp_path / "moved", "cpu", False, before_step)
+    monkeypatch.setattr("mechstat.training.trainer.has_bf16", lambda device: False)
+    moved = train(recipe, tmp_path / "moved")
+    assert moved.history["loss"].iloc[0] == rounded.history["loss"].iloc[0]
+    assert moved.history["loss"].iloc[-1] == pytest.approx(loss, rel=0.02)
 
 
 class Sign(mechstat.Task):

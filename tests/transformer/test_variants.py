@@ -58,10 +58,20 @@ def test_every_site_equals_plain_hooks(fields):
 def test_all_edges_give_the_model_and_none_the_counterfactual(fields):
     model, episodes, others = small_model(MARKOV, **fields).double(), MARKOV.sample(3), MARKOV.sample(3, seed=1)
     run, edges = MaskedRun(Wiring(model), episodes, others), Graph(model.shape).edges.double()
-    assert_close(run(edges), model(episodes))
+    assert_close(run(edges, in_full=True), model(episodes))
     assert_close(run(0 * edges), model(others))
     # Every reader must then be given the counterfactual's stream, norms and all.
     assert_close(run(torch.cat([0 * edges[:1], edges[1:]])), model(others))
+
+
+@each_variant
+def test_a_masked_runs_short_cuts_equal_building_every_stream(fields):
+    model, episodes, others = small_model(MARKOV, **fields).double(), MARKOV.sample(3), MARKOV.sample(3, seed=1)
+    whole, some = (MaskedRun(Wiring(model, queries), episodes, others) for queries in (slice(None), [7, 2]))
+    rng, shape = np.random.default_rng(0), Graph(model.shape).edges.shape
+    for mask in (rng.random(shape) < 0.95, rng.random((3, *shape)) < 0.6, rng.random(shape).clip(0, 0.5) * 2):
+        mask = torch.from_numpy(mask).double()
+        assert_close(some(mask), whole(mask, in_full=True)[:, [7, 2]])
 
 
 @pytest.mark.usefixtures("quick_fits")

@@ -10,9 +10,9 @@ from transformer_lens.hook_points import HookPoint
 
 from mechstat.adapters.hooked.calling import Inputs
 from mechstat.adapters.hooked.runner import Runner
-from mechstat.adapters.temporary import all_modules, evaluating, roots
+from mechstat.adapters.temporary import all_modules, evaluating
 from mechstat.adapters.transformer_lens.readers import HeadInput, with_mlp_inputs
-from mechstat.adapters.transformer_lens.temporary import attached, without_hooks
+from mechstat.adapters.transformer_lens.temporary import attached, watched_by_user, without_hooks
 from mechstat.core.errors import Unavailable
 from mechstat.core.hooks import has_global_hooks, has_own_hooks
 from mechstat.subject.edits import Edit, Edits
@@ -39,13 +39,14 @@ class HookPointRunner(Runner):
         self._skip_avoids_resid_mid = skip_avoids_resid_mid
 
     def has_hooks(self) -> bool:
-        # A bridge has torch hooks of its own, but none on its hook points.
         points = (module for module in all_modules(self.module) if isinstance(module, HookPoint))
-        return has_global_hooks() or any(map(has_own_hooks, points))
+        return has_global_hooks() or any(map(has_own_hooks, points)) or bool(watched_by_user(self.module))
 
     def must_finish(self) -> bool:
-        """The readout goes through the last hook points by itself."""
-        return has_global_hooks() or any(root._forward_hooks for root in roots(self.module))
+        """The readout goes through the final norm's hook points by itself."""
+        unembedding = set(self.module.unembed.modules())
+        watched = watched_by_user(self.module)
+        return has_global_hooks() or any(not isinstance(part, HookPoint) or part in unembedding for part in watched)
 
     def as_built(self) -> AbstractContextManager[object]:
         return without_hooks(self.module)

@@ -10,19 +10,38 @@ from transformer_lens.hook_points import HookPoint
 from mechstat.adapters.temporary import all_modules
 from mechstat.subject.edits import Edit
 
+_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+_LIBRARIES = ("transformer_lens.", "transformers.", "accelerate.")
+
+
+def watched_by_user(model: nn.Module) -> list[nn.Module]:
+    """The parts with forward hooks of the user's. A bridge has torch hooks of its own, but none on its hook points."""
+    hooked = (module for module in all_modules(model) if module._forward_hooks or module._forward_pre_hooks)
+    return [module for module in hooked if any(_libraries_own(module, name) != vars(module)[name] for name in _TABLES)]
+
+
+def _libraries_own(module: nn.Module, table: str) -> OrderedDict[int, object]:
+    hooks = {} if isinstance(module, HookPoint) else vars(module)[table]
+    return OrderedDict((key, hook) for key, hook in hooks.items() if _source(hook).startswith(_LIBRARIES))
+
+
+def _source(hook: object) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
 
 @contextmanager
 def without_hooks(model: nn.Module) -> Iterator[None]:
-    """Set aside the forward hooks on every hook point."""
-    points = [module for module in all_modules(model) if isinstance(module, HookPoint)]
-    saved = [(point, point.fwd_hooks, point._forward_hooks) for point in points if point._forward_hooks]
+    """Set aside the user's forward hooks."""
+    saved = {module: {name: vars(module)[name] for name in _TABLES} for module in watched_by_user(model)}
     try:
-        for point, _, _ in saved:
-            point.fwd_hooks, point._forward_hooks = [], OrderedDict()
+        for module, tables in saved.items():
+            vars(module).update({name: _libraries_own(module, name) for name in _TABLES})
+            if isinstance(module, HookPoint):
+                tables["fwd_hooks"], module.fwd_hooks = module.fwd_hooks, []
         yield
     finally:
-        for point, handles, hooks in saved:
-            point.fwd_hooks, point._forward_hooks = handles, hooks
+        for module, tables in saved.items():
+            vars(module).update(tables)
 
 
 @contextmanager

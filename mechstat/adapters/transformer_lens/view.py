@@ -16,6 +16,7 @@ from mechstat.adapters.hooked.trials import Trials, agree
 from mechstat.adapters.hooked.writes import WRITES
 from mechstat.adapters.temporary import roots
 from mechstat.adapters.transformer_lens.runner import HookPointRunner
+from mechstat.adapters.transformer_lens.temporary import watched_by_user
 from mechstat.adapters.transformer_lens.weights import HookedWeights, output_cap_of
 from mechstat.adapters.vocabulary import TokenIds
 from mechstat.core.errors import Unavailable, require
@@ -63,8 +64,9 @@ def _shape(cfg: Any) -> Shape:
 
 
 def _readout(model: Any, outputs: list[int], trials: Trials) -> Readout | NoReadout:
-    # A torch hook on the model as a whole may change its output.
-    if len(model.W_U) != model.cfg.d_model or any(root._forward_hooks for root in roots(model)):
+    # A torch hook on a part that holds all the blocks may change what comes after them.
+    is_enclosed = any(model.blocks[-1] in set(part.modules()) - {part} for part in watched_by_user(model))
+    if len(model.W_U) != model.cfg.d_model or is_enclosed or any(root._forward_hooks for root in roots(model)):
         return _NO_READOUT
     norms = [norm] if (norm := getattr(model, "ln_final", None)) is not None else []
     readout = Readout(model, norms, model.W_U[:, outputs], model.b_U[outputs], output_cap_of(model))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mechstat.core.outputs import Output, PerQuery, Prediction, Targets
-from mechstat.stats.fitting import Lbfgs, minimise
+from mechstat.stats.fitting import Bounded, minimise
 
 #: An account fits a model if it explains this share of what the best constant leaves.
 FITS = 0.8
@@ -33,7 +33,7 @@ def constant_loss(output: Output, targets: Targets) -> float:
     def loss(constant: Prediction) -> Tensor:
         return output.loss(constant.expand(*targets.shape, -1), targets).mean()
 
-    return float(loss(minimise(loss, torch.zeros(1, 1, output.width, dtype=torch.float64), Lbfgs(20))))
+    return float(loss(minimise(loss, torch.zeros(output.width, dtype=torch.float64), Bounded(-math.inf, math.inf))))
 
 
 def how_little(share: float) -> str:

@@ -13,7 +13,7 @@ from mechstat.analysis.behaviour.adequacy import FITS, explained, how_little
 from mechstat.analysis.engine.answering import require_answers
 from mechstat.analysis.engine.bayes_checks import BayesChecks
 from mechstat.analysis.engine.correlating import needs_probabilities
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By, Group
 from mechstat.analysis.engine.records import tidy
 from mechstat.analysis.engine.scatter import Scatter
@@ -34,7 +34,7 @@ _NEARER_IN_PART = "nearer where it answers"
 _MOST_KEPT = 2**22
 
 
-@documented
+@entry_point
 def compare(
     model: Subject | Predictor,
     task: Task,

@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 
 from mechstat.analysis.engine.bayes_checks import BayesChecks
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.study import Request, Study
 from mechstat.analysis.engine.tally import Tally
@@ -21,7 +21,7 @@ from mechstat.subject.subject import Subject
 _OUTLIER = 4
 
 
-@documented
+@entry_point
 def evaluate(
     model: Subject | Predictor,
     task: Task,

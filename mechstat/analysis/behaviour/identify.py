@@ -16,7 +16,7 @@ from mechstat.analysis.behaviour.families.judging import METRICS
 from mechstat.analysis.behaviour.families.observations import FEWEST, Observations, Observer
 from mechstat.analysis.behaviour.families.scaling import SCALE
 from mechstat.analysis.behaviour.families.search import is_searched_in_part
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fitted_key, joined, tidy
 from mechstat.analysis.engine.spaces import SpaceNames
@@ -37,7 +37,7 @@ from mechstat.subject.subject import Subject
 _QUERIES, _FEWEST_EPISODES, _MOST_EPISODES = 2**14, 128, 4096
 
 
-@documented
+@entry_point
 def identify(
     model: Subject | Predictor,
     task: Task,

@@ -15,7 +15,7 @@ from torch import Tensor
 from mechstat.analysis.behaviour.adequacy import FITS, how_little
 from mechstat.analysis.behaviour.implied_prior import implied_prior
 from mechstat.analysis.engine.bayes_checks import BayesChecks
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import tidy
 from mechstat.analysis.engine.study import Request, Study
@@ -37,7 +37,7 @@ Candidates = Float[Tensor, "episode query hypothesis out"]
 _BINS = 10
 
 
-@documented
+@entry_point
 def occam(
     model: Subject | Predictor,
     task: Task,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from mechstat.analysis.causal.figures import sweep_views
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import PositionSets, Sites, interventions
 from mechstat.analysis.engine.replacements import EPISODES_FOR_MEANS, Method, ablation
@@ -21,7 +21,7 @@ from mechstat.subject.subject import Subject
 
 
 @torch.no_grad()
-@documented
+@entry_point
 def ablate(
     model: Subject,
     task: Task,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mechstat.analysis.causal.figures import sweep_views
 from mechstat.analysis.engine.contrast import RECOVERED, Contrast, Direction, Pair, Partners
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import Interventions, PositionSets, Sites, interventions
 from mechstat.analysis.engine.study import Request, Study
@@ -25,7 +25,7 @@ _EXACT, _ERROR = Metric("exact"), Metric("error")
 
 
 @torch.no_grad()
-@documented
+@entry_point
 def attribution_patch(
     model: Subject,
     task: Task,

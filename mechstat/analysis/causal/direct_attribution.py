@@ -2,7 +2,7 @@
 
 import torch
 
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.study import Request, Study, checked
 from mechstat.analysis.engine.tally import Tally
@@ -19,7 +19,7 @@ from mechstat.subject.subject import Subject
 
 
 @torch.no_grad()
-@documented
+@entry_point
 def direct_attribution(
     model: Subject,
     task: Task,

@@ -9,7 +9,7 @@ import torch
 
 from mechstat.analysis.causal.subspaces import Batch, Subspace, learn, random_basis
 from mechstat.analysis.engine.contrast import RECOVERED, without_rounding
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fitted_key
 from mechstat.analysis.engine.sample import independent
@@ -33,7 +33,7 @@ _EXPLAINED = share_explained("explained")
 
 
 @torch.no_grad()
-@documented
+@entry_point
 def interchange(
     model: Subject,
     task: Task,

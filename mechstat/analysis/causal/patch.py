@@ -6,7 +6,7 @@ import torch
 
 from mechstat.analysis.causal.figures import sweep_views
 from mechstat.analysis.engine.contrast import Contrast, Direction, Partners
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import PositionSets, Sites, interventions
 from mechstat.analysis.engine.study import Request, Study
@@ -19,7 +19,7 @@ from mechstat.subject.subject import Subject
 
 
 @torch.no_grad()
-@documented
+@entry_point
 def patch(
     model: Subject,
     task: Task,

@@ -9,7 +9,7 @@ from torch import Tensor
 from mechstat.analysis.causal.figures import sweep_views
 from mechstat.analysis.causal.paths import Receiver, Sender, receivers_of, senders_of
 from mechstat.analysis.engine.contrast import Contrast, Direction, Pair, Partners
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import PositionSets
 from mechstat.analysis.engine.study import Request, Study
@@ -28,7 +28,7 @@ from mechstat.subject.subject import Subject
 
 
 @torch.no_grad()
-@documented
+@entry_point
 def path_patch(
     model: Subject,
     task: Task,

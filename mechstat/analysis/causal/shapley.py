@@ -8,7 +8,7 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.replacements import EPISODES_FOR_MEANS, Method, ablation
 from mechstat.analysis.engine.study import Request, Study, checked
@@ -30,7 +30,7 @@ _SHAPLEY, _ADDITIVITY, _LOSS_CHANGE = Metric("shapley"), Metric("additivity", bo
 
 
 @torch.no_grad()
-@documented
+@entry_point
 def shapley(
     model: Subject,
     task: Task,

@@ -15,7 +15,7 @@ from mechstat.analysis.circuits.judging import judge
 from mechstat.analysis.circuits.search import METHODS, Search
 from mechstat.analysis.circuits.trials import PerEdge, Pool
 from mechstat.analysis.engine.contrast import Partners
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fingerprint, joined
 from mechstat.analysis.engine.sample import Sample, independent
@@ -35,13 +35,13 @@ from mechstat.subject.subject import Subject
 SCORE = Metric("score")
 
 # However many queries they have: a few episodes hold much of the distance, so it takes many to judge it.
-_PAIRS = 512
+_PAIRS, _PAIRS_FOR_CURVE = 512, 128
 _FEWEST_OWN_PAIRS = 8
 # Scores by gradient take so many of the held-out pairs, or more where those are cheap.
 _PAIRS_SCORED = 64
 
 
-@documented
+@entry_point
 def find_circuit(
     model: Subject,
     task: Task,
@@ -67,7 +67,7 @@ def find_circuit(
         counterfactual: As in `patch`, except that the default is an independent episode.
         faithfulness: What the circuit must reach.
         method: "exact" cuts each edge alone, "greedy" prunes (ACDC), "attribution" and "integrated" use gradients, and
-            "mask" learns a gate for each edge. "auto" combines them.
+            "mask" learns a gate for each edge. "auto" refines the order of "integrated" by real cuts.
         edges: Judge these in the place of a search: (source, target) pairs, or a table with those columns.
         explanation: The result of `explain` for this model. The heads then carry its descriptions.
     """
@@ -95,7 +95,8 @@ def find_circuit(
     elif kept is None:
         order, kept, own_scores = Search(study, wiring, budget, to_search, 1 - faithfulness).run(method)
     of_edges = _score_table(study, graph, scored, scorer, own_scores)
-    judged = judge(study, Pool(study, wiring, study.sample, keep=False), kept, order, scored.negligible)
+    n_for_curve = _PAIRS_FOR_CURVE if by_default and not study.grouping.by else study.sample.n
+    judged = judge(study, Pool(study, wiring, study.sample, keep=False), kept, order, scored.negligible, n_for_curve)
 
     size, in_circuit = int(kept.sum()), of_edges[kept.numpy()]
     circuit = in_circuit.rename(columns={"value": "score"})[["source", "target", "score"]].reset_index(drop=True)

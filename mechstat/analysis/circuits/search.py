@@ -60,15 +60,30 @@ class Search:
         return [self._by_score(method)], None
 
     def _combined(self) -> list[Order]:
-        """The better of two cheap orders, as it is and as real cuts refine it."""
+        """The order by integrated gradients, as it is and as real cuts refine it."""
         pool = self._pool(self.budget.refining, "pruning")
-        size, order = self._best(pool, [self._by_score("integrated"), _descending(self._learned())])
+        order = self._by_score("integrated")
+        size = self._smallest(pool, order)
         # With some edges to spare, the cuts can undo the order's mistakes.
         return [pruning.refined(pool, order, math.ceil(1.1 * size) + 8, self.budget.cuts), order]
 
     def _best(self, pool: Pool, orders: list[Order]) -> tuple[int, Order]:
-        sized = [(self._smallest(pool, order), order) for order in orders]
+        """A later order is searched only if it suffices with fewer edges than the first needs."""
+        leading, *others = orders
+        sized = [(self._smallest(pool, leading), leading)]
+        fewer = int(first(pool, leading, sized[0][0]).sum()) - 1
+        for order in others:
+            if self._suffices(pool, first(pool, order, fewer)):
+                sized.append((self._smallest(pool, order), order))
         return min(sized, key=lambda found: int(first(pool, found[1], found[0]).sum()))
+
+    def _suffices(self, pool: Pool, kept: Kept) -> bool:
+        if pool.clearly_misses(kept, self.allowed_loss):
+            return False
+        missed, baselines = pool.missed(kept), pool.baselines
+        loss = missed.sum() / baselines.sum()
+        error = ((missed - loss * baselines).norm() / baselines.sum()).nan_to_num()
+        return bool(loss + _MARGIN * error <= self.allowed_loss + 1e-9)
 
     def _by_score(self, method: str) -> Order:
         pool = self._pool(self.budget.exact if method == "exact" else self.budget.gradients, "scores")
@@ -83,13 +98,7 @@ class Search:
 
         @cache
         def suffices(size: int) -> bool:
-            kept = first(pool, order, size)
-            if pool.clearly_misses(kept, self.allowed_loss):
-                return False
-            missed, baselines = pool.missed(kept), pool.baselines
-            loss = missed.sum() / baselines.sum()
-            error = ((missed - loss * baselines).norm() / baselines.sum()).nan_to_num()
-            return bool(loss + _MARGIN * error <= self.allowed_loss + 1e-9)
+            return self._suffices(pool, first(pool, order, size))
 
         sizes = [0, *np.unique(np.geomspace(2, len(order), _SIZES_TRIED).round().astype(int)).tolist()]
         step = next((step for step in range(1, len(sizes)) if suffices(sizes[step])), len(sizes) - 1)

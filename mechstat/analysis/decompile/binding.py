@@ -31,6 +31,8 @@ def signature_of(study: Study) -> Signature | None:
 
 def _model_mistakes(study: Study, listing: Listing) -> Iterator[Mistake]:
     shape, own, models = study.model.shape, listing.signature, signature_of(study)
+    if own.is_joined and study.grouping.queries != [study.task.form.n_queries - 1]:
+        yield listing.signature_margin.number, "In this layout a program answers only the last query. Give queries=-1."
     # A program that binds no head claims only the output, and may lay its positions out as it likes.
     if listing.bound and models is not None and models.form == own.form and models != own:
         yield listing.signature_margin.number, f"It takes {own}, but this model's heads work on {models}."

@@ -11,7 +11,7 @@ from mechstat.analysis.decompile.search.settings import SearchSettings
 from mechstat.analysis.decompile.search.teams import Survey
 from mechstat.analysis.decompile.tracking import Tracker
 from mechstat.analysis.decompile.verify import Proved, proof_study, ready_for
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.study import Request
 from mechstat.analysis.heads.formulas.prerequisites import skill
@@ -29,7 +29,7 @@ from mechstat.subject.subject import Subject
 MOST_CONSTANTS = 1000
 
 
-@documented
+@entry_point
 def decompile(
     model: Subject,
     task: Task,

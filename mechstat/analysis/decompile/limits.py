@@ -25,4 +25,5 @@ def searchable_signature(study: Study) -> Signature:
     if excess := [f"{size:,} {what}" for (what, most), size in zip(MOST.items(), sizes, strict=True) if size > most]:
         fitting = ", ".join(f"{most:,} {what}" for what, most in MOST.items())
         raise Unavailable(f"This model is too large to search: it has {' and '.join(excess)}. What fits: {fitting}.")
+    study.mixing.require_one_kind()
     return signature

@@ -13,7 +13,7 @@ from mechstat.analysis.decompile.patterns import HeadPatterns
 from mechstat.analysis.decompile.runaway import runs_away
 from mechstat.analysis.decompile.settings import TuningSettings
 from mechstat.analysis.decompile.tuning import tuned
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import joined
 from mechstat.analysis.engine.study import Request, Study
@@ -32,7 +32,7 @@ from mechstat.results.result import Result
 from mechstat.subject.subject import Subject
 
 
-@documented
+@entry_point
 def verify(
     model: Subject,
     task: Task,

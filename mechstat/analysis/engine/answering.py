@@ -36,6 +36,8 @@ def require_answers(what: str, model: object, task: Task, queries: Sequence[int]
 def _answered_by(model: object, task: Task) -> Sequence[int] | None:
     """None if it answers every query, or if we can't tell."""
     model = getattr(model, "__self__", model)  # as of `model.predict`
+    if not isinstance(model, Subject):
+        model = getattr(model, "model", model)  # as of a lens or formulas that were fitted to one
     if isinstance(model, Subject):
         return model.layout(task.sample(1)).answered
     if isinstance(model, Program) and listing_of(model).signature.is_joined:

@@ -29,6 +29,15 @@ class Mixing:
     linear: bool
     #: For each layer, the distance from which on its sources are hidden, if there is one.
     windows: tuple[int | None, ...]
+    #: Whether some heads are linear in that sense and others are not, as when a hook rescales one pattern.
+    is_mixed: bool = False
+
+    def require_one_kind(self) -> None:
+        if self.is_mixed:
+            raise Unavailable(
+                "Some of this model's patterns are rows of probabilities and others are not, as when a hook rescales "
+                "one. Formulas and programs take all heads to be of one kind. Scale that head's z in its place."
+            )
 
     def visible(self, layer: int, n_positions: int) -> Visible:
         return visible(n_positions, self.causal, self.windows[layer])
@@ -56,11 +65,13 @@ def find_mixing(model: Subject, episodes: Episodes) -> Mixing:
     """Judged on some episodes and not by the config, so that it also holds of wrapped and hooked models."""
     shape = model.shape
     patterns = model.capture(episodes, shape.sites("pattern")).activations.values()
-    linear = not all(map(are_probabilities, patterns))
-    return Mixing(shape.causal, linear, shape.windows or _windows_seen(model, episodes[:1]))
+    kinds = {are_probabilities(of_head) for pattern in patterns for of_head in pattern.unbind(1) if of_head.any()}
+    # Left alone, our own heads are all of one kind, though a linear one may happen to give probabilities.
+    is_mixed = len(kinds) > 1 and (model.has_hooks() or model.backend.route == "hooks")
+    return Mixing(shape.causal, False in kinds, shape.windows or _windows_seen(model, episodes), is_mixed)
 
 
-def _windows_seen(model: Subject, episode: Episodes) -> tuple[int | None, ...]:
+def _windows_seen(model: Subject, episodes: Episodes) -> tuple[int | None, ...]:
     """With no queries or keys to speak of, a head attends to all that it may. A band of sources is then a window."""
     shape, windows = model.shape, dict[int, int]()
 
@@ -77,6 +88,6 @@ def _windows_seen(model: Subject, episode: Episodes) -> tuple[int | None, ...]:
     for kinds in (("q", "k"), ("q",), ()):
         with suppress(Unavailable):
             edits: dict[Site, Edit] = dict.fromkeys(shape.sites(*kinds), faint)
-            model.run(episode, edits | recording)
+            model.run(episodes, edits | recording)
             break
     return tuple(windows.get(layer) for layer in range(shape.n_layers))

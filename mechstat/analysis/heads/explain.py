@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 import torch
 
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fingerprint, joined, tidy
 from mechstat.analysis.engine.study import Request, Study
@@ -42,7 +42,7 @@ _ROWS_PER_DIMENSION = 16
 _FEWEST_FOR_TRIALS = 32
 
 
-@documented
+@entry_point
 def explain(
     model: Subject,
     task: Task,
@@ -73,6 +73,7 @@ def explain(
     """
     study = Study("explain", model, task, Request(n, seed, episodes, queries, by), default_n=1024)
     study.model.shape.require_reachable("pattern", "z")
+    study.mixing.require_one_kind()
     max_terms = whole_number("max_terms", max_terms, 1)
     study.note_fresh_draws("The episodes that the formulas are fitted on")
     scene = Formulas.even(study).scene(task.sample(16, seed))
@@ -98,7 +99,8 @@ def explain(
         Scoring(study, surveyed, selections, fit.formulas, maps),
         Mlps(study, fresh(max(size, n_for_mlps), "MLPs")),
     )
-    scoring.run(mlps)
+    by_default = n is None and episodes is None and not study.grouping.by
+    scoring.run(mlps, study.sample.n // 4 if by_default else study.sample.n)
     table = joined([_coefficients(fit), scoring.tally.table()], ["layer", "head", "term"])
     pooled = joined([scoring.tally.pooled_table()], ["layer", "head", "term"])
     heads = wording.describe_heads(pooled, surveyed, fit, worded, maps, task.output.unit)

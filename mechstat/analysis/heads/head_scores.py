@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.mixing import visible
 from mechstat.analysis.engine.study import Request, Study
@@ -34,7 +34,7 @@ _NOT_SHARES = (
 
 
 @torch.no_grad()
-@documented
+@entry_point
 def head_scores(
     model: Subject,
     task: Task,
@@ -50,7 +50,8 @@ def head_scores(
 
     The metrics are `self` and `previous_token`; for tokens, `duplicate_token` and `induction`; and for a
     labelled context, `same_label`. `meta["uniform"]` holds what even attention would score, as a mean over layers.
-    All positions that have such a target count, or with `queries` or `by="query"` only the queries'.
+    All positions that have such a target count. With `queries` or `by="query"`, or where only some of the task's
+    queries count, it is only those queries' positions.
 
     Where patterns are not rows of probabilities, as under linear attention, a score is the total signed weight
     on the targets, and has no bounds.
@@ -67,7 +68,8 @@ def head_scores(
     bounds = SHARE if are_shares else (-math.inf, math.inf)
     heads = [{"layer": layer, "head": head} for layer in range(shape.n_layers) for head in range(shape.n_heads)]
     tally, uniform = Tally(study, heads), Tally(study, [{}])
-    every_row = queries is None and not study.grouping.by_query
+    all_count = len(study.grouping.queries) == task.form.n_queries
+    every_row = queries is None and all_count and not study.grouping.by_query
     rows = slice(None) if every_row else study.query_positions
     allowed = visible(layout.n_positions, shape.causal)[rows].float()
     reaches = Counter(study.mixing.windows)

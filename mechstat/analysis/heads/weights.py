@@ -10,7 +10,7 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import describe, tidy
 from mechstat.core.episodes import Episodes
@@ -28,7 +28,7 @@ from mechstat.subject.subject import Subject, check_subject
 _NULL_DRAWS = 4000
 
 
-@documented
+@entry_point
 def ov_alignment(
     model: Subject,
     task: Task | None = None,
@@ -56,7 +56,7 @@ def ov_alignment(
         for layer, head in np.ndindex(*cosines.shape)
     ]
     shared: dict[str, Any] = {"title": "OV alignment with the readout", "metrics": ("cosine",), "value_title": "cosine"}
-    caption = "A positive head copies the labels that it attends to towards the answer."
+    caption = "A positive head copies the labels to which it gives a positive weight towards the answer."
     views = {
         "heatmap": Chart(kind="heatmap", axes=("head", "layer"), caption=caption, **shared),
         "dots": Chart(
@@ -100,7 +100,7 @@ def _random_band(
     return -half_width, half_width
 
 
-@documented
+@entry_point
 def qk_circuit(
     model: Subject,
     task: Task | None = None,

@@ -7,7 +7,7 @@ import torch
 
 from mechstat.analysis.engine.bayes_checks import BayesChecks
 from mechstat.analysis.engine.correlating import needs_probabilities
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.study import Request, Study, checked
 from mechstat.analysis.engine.tally import ALL_CELLS, Tally
@@ -23,7 +23,7 @@ from mechstat.subject.sites import Site
 from mechstat.subject.subject import Subject
 
 
-@documented
+@entry_point
 def logit_lens(
     model: Subject,
     task: Task,
@@ -45,7 +45,7 @@ def logit_lens(
     return _lens(study, _reference(task, reference), {}, "Logit lens")
 
 
-@documented
+@entry_point
 def tuned_lens(
     model: Subject,
     task: Task,

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.documented import documented
+from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fitted_key
 from mechstat.analysis.engine.sample import Chunk
@@ -54,7 +54,7 @@ class Probe:
 
 
 @torch.no_grad()
-@documented
+@entry_point
 def probe(
     model: Subject,
     task: Task,

@@ -14,7 +14,7 @@ _KINDS_NAMED = 4
 def _steps(case: Case) -> Iterator[Step]:
     yield Step(
         "explain",
-        "A head's attention pattern is written as the softmax of a formula, and the formula is put in its place. "
+        "A head's attention pattern is written as a formula of its inputs, and the formula is put in its place. "
         "Faithfulness is 1 if the output is then the model's own, and 0 if it is no nearer than with even attention.",
         case.call(explain, cost=4),
         named("cost", "curve"),

@@ -46,7 +46,7 @@ class Optimisers:
     def step(self, step: int) -> None:
         """Apply the gradients, then clear them."""
         if self.training.clip:
-            torch.nn.utils.clip_grad_norm_(self.weights.values(), self.training.clip)
+            _clip([weight.grad for weight in self.weights.values() if weight.grad is not None], self.training.clip)
         lr, beta1 = schedule(self.training, step)
         for member in self.members:
             for group in member.param_groups:
@@ -68,6 +68,12 @@ class Optimisers:
             name, key = path.split("/")
             weight = self.weights[name]
             owners[weight].state[weight][key] = value.to(weight.device, copy=True)
+
+
+def _clip(gradients: list[Tensor], largest_norm: float) -> None:
+    """As `clip_grad_norm_` does, whose norms take a tenth of a small model's step on a CPU."""
+    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+    torch._foreach_mul_(gradients, (largest_norm / (norm + 1e-6)).clamp_max(1))
 
 
 def _freeze(model: Model, frozen: tuple[str, ...]) -> dict[str, Tensor]:

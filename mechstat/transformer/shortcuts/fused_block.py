@@ -26,7 +26,7 @@ class FusedBlock:
         return self.from_attn_out(self.taps.pick(resid), self.attn_out(resid))
 
     def from_attn_out(self, resid_pre: Stream, attn_out: Stream) -> Stream:
-        resid = self._after_layer(self.block.ln1, resid_pre + self.taps("attn_out", attn_out))
+        resid = self._if_post_norm(self.block.ln1, resid_pre + self.taps("attn_out", attn_out))
         if self.block.attn_only:
             return self.from_resid_post(resid)
         if self.block.parallel:
@@ -38,7 +38,7 @@ class FusedBlock:
         return self.from_mlp_out(resid, self._mlp_out(resid))
 
     def from_mlp_out(self, resid_mid: Stream, mlp_out: Stream) -> Stream:
-        return self.from_resid_post(self._after_layer(self.block.ln2, resid_mid + self.taps("mlp_out", mlp_out)))
+        return self.from_resid_post(self._if_post_norm(self.block.ln2, resid_mid + self.taps("mlp_out", mlp_out)))
 
     def from_resid_post(self, resid: Stream) -> Stream:
         return self.taps("resid_post", resid)
@@ -47,30 +47,29 @@ class FusedBlock:
         return self.block.attn.written(self.taps("z", self.z(resid)))
 
     def z(self, resid: Stream) -> PerHead:
-        if self.taps.edits.touch(*HEAD_INPUTS):
-            q_input, k_input, v_input = (self._own_copies(kind, resid) for kind in HEAD_INPUTS)
-        else:
-            q_input = k_input = v_input = self._before_layer(self.block.ln1, resid)
+        inputs = {kind: self._own_copies(kind, resid) for kind in HEAD_INPUTS if self.taps.edits.touch(kind)}
+        shared = resid if len(inputs) == len(HEAD_INPUTS) else self._if_pre_norm(self.block.ln1, resid)
+        q_input, k_input, v_input = (inputs.get(kind, shared) for kind in HEAD_INPUTS)
         return FusedAttention(self.block.attn, q_input, k_input, v_input, self.taps, self.prepared).z()
 
     def projections(self, resid: Stream) -> Projections:
         """The queries, keys and values, with no edit."""
-        return jointly_projected(self.block.attn, self._before_layer(self.block.ln1, resid))
+        return jointly_projected(self.block.attn, self._if_pre_norm(self.block.ln1, resid))
 
     def _mlp_out(self, resid: Stream) -> Stream:
         block, taps = self.block, self.taps
         mlp_in = taps("mlp_in", resid.clone()) if taps.edits.touch("mlp_in") else resid
         if (given := taps.constant_at("mlp_out", len(resid))) is not None:
             return given
-        return kernels.feed_forward(block.mlp, self._before_layer(block.ln2, mlp_in))
+        return kernels.feed_forward(block.mlp, self._if_pre_norm(block.ln2, mlp_in))
 
     def _own_copies(self, kind: str, resid: Stream) -> HeadInput:
         copies = self.taps(kind, repeat(resid, "e p model -> e p head model", head=len(self.block.attn.b_Q)))
         # With the heads outermost in memory, their projections need no copy.
-        return self._before_layer(self.block.ln1, copies.movedim(2, 0)).movedim(0, 2)
+        return self._if_pre_norm(self.block.ln1, copies.movedim(2, 0)).movedim(0, 2)
 
-    def _before_layer(self, norm: nn.Module, resid: Tensor) -> Tensor:
+    def _if_pre_norm(self, norm: nn.Module, resid: Tensor) -> Tensor:
         return resid if self.block.post_norm else kernels.normalise(norm, resid)
 
-    def _after_layer(self, norm: nn.Module, resid: Stream) -> Stream:
+    def _if_post_norm(self, norm: nn.Module, resid: Stream) -> Stream:
         return kernels.normalise(norm, resid) if self.block.post_norm else resid

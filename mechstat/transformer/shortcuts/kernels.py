@@ -56,7 +56,7 @@ def attend(
         z = parts[0] if len(parts) == 1 else torch.cat(parts)
     elif needs_gradient or k.shape[2] < _FUSE_FROM:
         scores = q @ k.mT
-        z = (scores if bias is None else scores.add_(bias)).softmax(-1) @ v
+        z = (scores if bias is None else scores.add_(bias.to(scores.dtype))).softmax(-1) @ v
     else:
         z = torch.cat([_stripe(q, k, v, bias, last_visible, start) for start in range(0, q.shape[2], _ROWS_AT_ONCE)], 2)
     return z.transpose(1, 2)

@@ -53,7 +53,8 @@ class Pass:
         """From the start, through a network that nobody watches."""
         resid = self.network.embed(inputs)
         if self.network.pos_embed is not None:
-            resid = resid + self.network.W_pos[: self.n_positions]
+            # Under autocast the stream then stays in bf16, which saves a conversion around every product.
+            resid = resid + self.network.W_pos[: self.n_positions].to(resid.dtype)
         embedding = self.edits[EMBEDDING](resid) if EMBEDDING in self.edits else resid
         # An edit that only reads the embedding leaves it a linear map of the features.
         projections = self._first_projections(inputs) if embedding is resid else None
@@ -108,7 +109,8 @@ class Pass:
         W, offset = joint_weights(attn)
         if network.pos_embed is not None:
             offset = offset + network.W_pos[: self.n_positions] @ W
-        return taken_apart(attn, (inputs.features @ (network.embed.table() @ W)).add_(offset))
+        joint = inputs.features @ (network.embed.table() @ W)
+        return taken_apart(attn, joint.add_(offset.to(joint.dtype)))
 
 
 def fused_read_out(network: Network, resid: Stream) -> Prediction:

@@ -102,6 +102,8 @@ class Formulas:
 
     def changed(self, others: Mapping[Head, Formula]) -> Self:
         """With other formulas in some heads. A head with no terms isn't listed."""
+        if not others:
+            return self
         return replace(self, by_head={head: each for head, each in {**self.by_head, **others}.items() if each.terms})
 
     def with_coefficients(self, coefficients: Float[Tensor, "*episode coefficient"]) -> Self:

@@ -18,8 +18,6 @@ _LEAST_OF_ITS_HEAD, _LEAST_OF_WHAT_HURTS = 0.003, 0.1
 _MARGIN = 2.0
 # One that leaves under this share of even attention's cost needs no margin, though its head may matter only rarely.
 _NEARLY_EXACT = 0.1
-# A close call is decided on this many times the episodes.
-_CLOSER_LOOK = 4
 
 
 def pruned(substitution: Substitution, formulas: Formulas) -> Formulas:
@@ -49,8 +47,7 @@ def _failing(substitution: Substitution, formulas: Formulas, tried: Mapping[Head
     costs, of_even = substitution.costs(formulas, tried), substitution.even_costs
     failing = {head for head, own in costs.items() if not _clearly_less(own, of_even[head])}
     close = {head: tried[head] for head in sorted(failing) if not _clearly_less(of_even[head], costs[head])}
-    sample = substitution.sample.for_fitting(_CLOSER_LOOK * substitution.sample.n, "close calls")
-    larger = replace(substitution, sample=sample)
+    larger = substitution.closer_look
     costs, of_even = larger.costs(formulas, close), larger.costs(formulas, dict.fromkeys(close, Formula()))
     return failing - {head for head in close if _clearly_less(costs[head], of_even[head])}
 

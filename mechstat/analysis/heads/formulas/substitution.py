@@ -1,7 +1,7 @@
 """What becomes of the model's output when one head takes some formula."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,6 +19,9 @@ from mechstat.core.outputs import Prediction
 from mechstat.subject.edits import Region, constants
 from mechstat.subject.reruns import Reruns
 from mechstat.subject.sites import Site
+
+# A close call is decided on this many times the episodes.
+_CLOSER_LOOK = 4
 
 
 class Trial(NamedTuple):
@@ -45,6 +48,7 @@ class Substitution:
     study: Study
     surveyed: Survey
     sample: Sample
+    _recent: dict[Formulas, list[_Batch]] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def even_costs(self) -> dict[Head, Float[Tensor, " episode"]]:
@@ -88,10 +92,22 @@ class Substitution:
         """One batch's part of the mean distance."""
         return self.study.output.distance(before, after).mean(1).sum() / self.sample.n
 
-    def _batches(self, formulas: Formulas) -> Iterator[_Batch]:
-        for chunk in self.sample:
-            scene = formulas.scene(chunk.episodes)
-            yield _Batch(chunk.span, self.study.reruns(chunk.episodes), scene, formulas.by_layer(scene))
+    def _batches(self, formulas: Formulas) -> list[_Batch]:
+        """Several trials in a row build on the same formulas, so the last ones' patterns are kept."""
+        if formulas not in self._recent:
+            self._recent.clear()
+            self._recent[formulas] = [_Batch(*run, formulas.by_layer(run[-1])) for run in self._clean_runs]
+        return self._recent[formulas]
+
+    @cached_property
+    def _clean_runs(self) -> list[tuple[slice, Reruns, Scene]]:
+        scene_of = Formulas.even(self.study).scene
+        return [(chunk.span, self.study.reruns(chunk.episodes), scene_of(chunk.episodes)) for chunk in self.sample]
+
+    @cached_property
+    def closer_look(self) -> "Substitution":
+        """The same on more episodes."""
+        return replace(self, sample=self.sample.for_fitting(_CLOSER_LOOK * self.sample.n, "close calls"))
 
     def _alone(self, batch: _Batch, trial: Trial) -> Prediction:
         # The heads that back this one up have no formulas, so their patterns in the batch are even.

@@ -1,8 +1,11 @@
-"""What `help` shows of an analysis."""
+"""What every analysis has around it: the shared part of its help, and a sign of life while it runs."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from mechstat.core.progress import working
 
 Analysis = TypeVar("Analysis", bound=Callable[..., Any])
 
@@ -20,10 +23,16 @@ Returns:
 """
 
 
-def documented(analysis: Analysis) -> Analysis:
+def entry_point(analysis: Analysis) -> Analysis:
     """Add the shared arguments to its docstring, and hide its annotations, which fill a screen when spelt out."""
+
+    @wraps(analysis)
+    def with_progress(*args: Any, **kwargs: Any) -> Any:
+        with working(analysis.__name__):
+            return analysis(*args, **kwargs)
+
     signature = inspect.signature(analysis)
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-    analysis.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
-    analysis.__doc__ = f"{inspect.getdoc(analysis)}\n{_COMMON}"
-    return analysis
+    with_progress.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
+    with_progress.__doc__ = f"{inspect.getdoc(analysis)}\n{_COMMON}"
+    return cast(Analysis, with_progress)

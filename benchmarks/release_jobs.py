@@ -1,0 +1,56 @@
+"""The jobs that `release.py` times. They run under either version, so they use only what both have."""
+
+import json
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+
+import mechstat
+from mechstat.training.plan import read_plan
+from mechstat.training.trainer import Trainer
+
+
+def warm_up() -> None:
+    """Pays for the imports."""
+    model = mechstat.load("kernel-smoother")
+    mechstat.explain(model, model.task, 1, n=8)
+    mechstat.find_circuit(model, model.task, method="attribution", n=8).plot()
+
+
+@cache
+def _trainer(name: str) -> Trainer:
+    return Trainer(read_plan(name, {"training.precision": "float32"}), torch.device("cpu"))
+
+
+def steps(name: str) -> None:
+    for _ in range(15):
+        _trainer(name).train_step()
+
+
+def patches(name: str) -> None:
+    model = mechstat.load(name)
+    mechstat.patch(model, model.task, "flip_labels", ["resid_pre", "attn_out", "mlp_out"], n=128)
+
+
+def explaining(name: str) -> str:
+    model = mechstat.load(name)
+    formulas, circuit = mechstat.explain(model, model.task), mechstat.find_circuit(model, model.task)
+    return (
+        f"formulas {formulas.value('faithfulness'):.3f}, with values {formulas.value('faithfulness_with_values'):.3f}; "
+        f"{circuit.meta['size']} edges {circuit.value('faithfulness'):.3f}"
+    )
+
+
+def report(name: str) -> None:
+    model = mechstat.load(name)
+    with tempfile.TemporaryDirectory() as folder:
+        mechstat.report(model, model.task, Path(folder, "report.html"))
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        job, *arguments = json.loads(line)
+        print(json.dumps(globals()[job](*arguments)), flush=True)
