@@ -28,6 +28,7 @@ def quick_fits(monkeypatch):
     monkeypatch.setattr("mechstat.analysis.circuits.budget._MOST_PAIRS", 16)
     monkeypatch.setattr("mechstat.analysis.circuits.budget._STEPS", 10)
     monkeypatch.setattr("mechstat.analysis.decompile.decompile.SearchSettings", lambda: QUICK_SEARCH)
+    monkeypatch.setattr("mechstat.reporting.sections.program.SMALL_SEARCH", QUICK_SEARCH)
 
 
 @pytest.fixture

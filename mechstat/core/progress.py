@@ -40,6 +40,7 @@ class _InNotebook(Live):
             self._handle.update(drawing)
 
     def stop(self) -> None:
+        self.console.quiet = True  # or Rich would add an empty output
         super().stop()
         if self._handle is not None:
             self._handle.update(Text() if self.transient else Padding(self.get_renderable(), 0))

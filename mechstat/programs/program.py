@@ -17,6 +17,7 @@ from mechstat.core.memory import require_memory
 from mechstat.core.outputs import Prediction
 from mechstat.programs.editing import with_constants
 from mechstat.programs.export import numpy_source
+from mechstat.programs.latex import latex_source
 from mechstat.programs.listing import Gather, Listing
 from mechstat.programs.matching import check_episodes_match
 from mechstat.programs.parsing import parse
@@ -128,6 +129,10 @@ class Program:
     def to_python(self) -> str:
         """The source of a module that needs only NumPy. Its `predict(**inputs)` takes `episodes.inputs` as arrays."""
         return numpy_source(self._listing)
+
+    def to_latex(self) -> str:
+        """A listing for a paper, which needs no package. Names and comments stay text."""
+        return latex_source(self._listing)
 
     def plot(self, variable: str | None = None, episodes: Episodes | None = None) -> "go.Figure":
         """The flow from the inputs to the output or, given a variable, its values along the first of `episodes`."""

@@ -48,7 +48,7 @@ def attention_data(model: Subject, task: Task, seed: int, most_bytes: int) -> di
         "shape": list(levels.shape),
         "levels": base64.b64encode(levels.numpy().tobytes()).decode(),
         "scales": scales,
-        "labels": [_position_labels(task.form, layout, episodes[index]) for index in range(n_episodes)],
+        "labels": [position_labels(task.form, layout, episodes[index]) for index in range(n_episodes)],
     }
 
 
@@ -62,7 +62,7 @@ def _signed_levels(
     return (_ZERO_LEVEL * (1 + fractions)).round().to(torch.uint8), scales.tolist()
 
 
-def _position_labels(form: Form, layout: Layout, episode: Episodes) -> list[str]:
+def position_labels(form: Form, layout: Layout, episode: Episodes) -> list[str]:
     """The layout's names for the positions, with the token or class that one episode has there."""
     labels = list(layout.labels)
     if layout.examples is None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from mechstat.analysis.engine.records import doubt_notes
 from mechstat.core.task import Task
 from mechstat.reporting.findings import Exhibit
 from mechstat.reporting.words import Glossary
+from mechstat.results.doubts import is_about_doubts, row_name
 from mechstat.results.result import Result
 from mechstat.results.text import to_csv
 
@@ -27,18 +27,16 @@ class Cards:
 
     def card(self, name: str, exhibit: Exhibit) -> dict[str, Any]:
         result = exhibit.result
-        doubtful = result.data.get("doubtful")
-        # Those notes are worded for Python, so the page says it in its own way.
-        about_doubts = [] if doubtful is None else list(doubt_notes(doubtful))
+        doubtful = _doubted_in_figures(result, exhibit.views)
         return {
             "name": name,
             "method": exhibit.method,
             "n": result.meta.get("n"),
-            "notes": [note for note in result.meta["notes"] if note not in about_doubts],
-            "doubtful": None if doubtful is None else self._download(f"{name} doubtful", doubtful, "%.6g"),
-            "n_doubtful": 0 if doubtful is None else len(doubtful),
+            "notes": [note for note in result.meta["notes"] if not is_about_doubts(note)],
+            "doubtful": None if doubtful.empty else self.download(f"{name} doubtful", doubtful, "%.6g"),
+            "doubted_names": [row_name(row) for row in doubtful.to_dict("records")],
             "terms": self._glossary.new_terms(result, exhibit.views),
-            "download": self._download(name, result.table, None),
+            "download": self.download(name, result.table, None),
             "figures": [self._figure(name, result, view) for view in exhibit.views],
         }
 
@@ -50,16 +48,26 @@ class Cards:
         figure = result.plot(view)
         # The title moves out into the page, where it can wrap.
         figure.update_layout(title_text="", margin_t=26, height=figure.layout.height - 30)
-        wide = chart.kind == "graph" or (chart.kind == "heatmap" and result.table[chart.axes[0]].nunique() > 12)
+        wide = chart.kind == "heatmap" and result.table[chart.axes[0]].nunique() > 12
         # A figure with no source of its own is drawn from the card's table.
-        download = self._download(f"{name} {view}", result.data[chart.source], "%.6g") if chart.source else None
+        download = self.download(f"{name} {view}", result.data[chart.source], "%.6g") if chart.source else None
         return {"chart": chart, "wide": wide, "spec": json.loads(figure.to_json()), "download": download}
 
-    def _download(self, name: str, table: pd.DataFrame, float_format: str | None) -> dict[str, str]:
+    def download(self, name: str, table: pd.DataFrame, float_format: str | None) -> dict[str, str]:
         if self._label is not None:
             table = table.assign(model=self._label)[["model", *(column for column in table if column != "model")]]
         contents = base64.b64encode(to_csv(table, float_format).encode(errors="replace")).decode()
         return {"name": f"{file_stem(self._label or 'all models')}-{file_stem(name)}.csv", "contents": contents}
+
+
+def _doubted_in_figures(result: Result, views: list[str]) -> pd.DataFrame:
+    """Only dots and lines draw intervals."""
+    doubtful = result.data.get("doubtful", pd.DataFrame(columns=["metric"]))
+    charts = [result.views[view] for view in views]
+    drawn = [
+        metric for chart in charts if chart.kind in ("dots", "lines") and not chart.source for metric in chart.metrics
+    ]
+    return doubtful[doubtful["metric"].isin(drawn)]
 
 
 def file_stem(words: str) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import pandas as pd
+
 from mechstat.core.arguments import as_list
 from mechstat.core.errors import Unavailable, choose, require
 from mechstat.reporting.sections import (
@@ -14,17 +16,33 @@ from mechstat.reporting.sections import (
     estimators,
     formulas,
     heads,
+    limits,
     performance,
+    program,
     readout,
     training,
 )
 from mechstat.reporting.sections.section import Case
+from mechstat.results.doubts import marked
 from mechstat.results.result import Result
 
-#: In the page's order: the three explanations, and then the evidence.
+#: In the page's order: the explanations, and then the evidence.
 SECTIONS = [
     module.SECTION
-    for module in (algorithm, formulas, circuit, performance, estimators, complexity, readout, causes, heads, training)
+    for module in (
+        program,
+        algorithm,
+        formulas,
+        circuit,
+        limits,
+        performance,
+        estimators,
+        complexity,
+        readout,
+        causes,
+        heads,
+        training,
+    )
 ]
 #: The viewer, which runs no analysis.
 ATTENTION = "attention"
@@ -45,7 +63,7 @@ class Findings:
     #: For each analysis that couldn't run, why, and what would enable it.
     skipped: dict[str, str] = field(default_factory=dict)
     #: For each section, the sentences that answer its question.
-    answers: dict[str, str] = field(default_factory=dict)
+    answers: dict[str, list[str]] = field(default_factory=dict)
 
 
 def chosen_sections(wanted: str | Sequence[str] | None) -> set[str]:
@@ -55,7 +73,9 @@ def chosen_sections(wanted: str | Sequence[str] | None) -> set[str]:
     }
     names = list(anchors) if wanted is None else as_list(wanted)
     require(names, "sections= is empty. Name at least one.")
-    return {anchors[choose("section", name, anchors)] for name in names}
+    chosen = {anchors[choose("section", name, anchors)] for name in names}
+    # Scripts ask for the heads' formulas under this name too.
+    return chosen | {formulas.SECTION.anchor} if "program" in names else chosen
 
 
 def investigate(case: Case, anchors: set[str], brief: bool) -> Findings:
@@ -75,5 +95,8 @@ def investigate(case: Case, anchors: set[str], brief: bool) -> Findings:
             else:
                 views = [view for view in dict.fromkeys(step.views(result)) if view in result.views]
                 findings.exhibits[step.name] = Exhibit(section.anchor, step.method, result, views)
-    findings.answers = {section.anchor: " ".join(section.answer(case.results, case.task)) for section in sections}
+    doubted = [result.data["doubtful"] for result in case.results.values() if "doubtful" in result.data]
+    doubtful = pd.concat([rows[["value", "low", "high"]] for rows in doubted]) if doubted else None
+    for section in sections:
+        findings.answers[section.anchor] = [marked(each, doubtful) for each in section.answer(case.results, case.task)]
     return findings

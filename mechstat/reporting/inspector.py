@@ -2,11 +2,14 @@
 
 from typing import Any
 
-import numpy as np
-import pandas as pd
+import torch
 
-from mechstat.reporting.sections.section import first_value, rows_of
+from mechstat.core.heads import Head
+from mechstat.reporting.example import Example
+from mechstat.reporting.sections.section import rows_of
+from mechstat.results.doubts import marked
 from mechstat.results.result import Result
+from mechstat.results.text import first_value
 
 _COSTS = {
     "distance_mean": "Removed (replaced by its mean)",
@@ -15,19 +18,23 @@ _COSTS = {
 }
 
 
-def heads_of(explanation: Result) -> list[dict[str, Any]]:
-    heads = []
+@torch.no_grad()
+def heads_of(explanation: Result, example: Example) -> list[dict[str, Any]]:
+    heads, patterns = [], explanation.fitted.patterns(example.episode)
     for row in explanation.data["heads"].to_dict("records"):
-        name, place = f"L{row['layer']}H{row['head']}", {"layer": row["layer"], "head": row["head"]}
-        costs = {words: first_value(rows_of(explanation, metric, **place)) for metric, words in _COSTS.items()}
-        patterns = _patterns(explanation.data[name]) if name in explanation.data else None
-        words = {key: row[key] for key in ("role", "description", "formula", "reads")}
-        heads.append({"name": name, **words, "costs": list(costs.items()), "patterns": patterns})
+        head = Head(row["layer"], row["head"])
+        costs = [
+            f"{words}: {first_value(rows_of(explanation, metric, **head._asdict()))}."
+            for metric, words in _COSTS.items()
+            if row["formula"] or metric != "distance"
+        ]
+        dests = example.dests_of(head)
+        heads.append(
+            {
+                "name": str(head),
+                **{key: row[key] for key in ("role", "description", "formula", "reads")},
+                "costs": marked(" ".join(costs), explanation.data.get("doubtful")),
+                "patterns": example.beside([head], dests, patterns[head.layer, 0, head.head, dests]),
+            }
+        )
     return heads
-
-
-def _patterns(table: pd.DataFrame) -> dict[str, Any]:
-    """In thousandths, which keeps the page small."""
-    grids = [part.pivot_table("value", "dest", "source") for _, part in table.groupby("pattern", sort=False)]
-    real, formula = (np.rint(1000 * grid.to_numpy()).astype(int).tolist() for grid in grids)
-    return {"dests": grids[0].index.tolist(), "real": real, "formula": formula}

@@ -2,30 +2,35 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import date
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from mechstat.core.task import Task
 from mechstat.reporting.cards import Cards, file_stem
+from mechstat.reporting.diagrams import circuit_diagram
+from mechstat.reporting.example import Example
 from mechstat.reporting.findings import SECTIONS, Exhibit, Findings
+from mechstat.reporting.headline import has_program, numbers
 from mechstat.reporting.inspector import heads_of
+from mechstat.reporting.listing import program_view
 from mechstat.reporting.provenance import versions
+from mechstat.reporting.sections.section import Case
 from mechstat.reporting.words import task_in_words, yardsticks
 from mechstat.results import theme
 
-# What the first screen asks first. Its section follows the three explanations.
-_FIRST_ANSWER = "performance"
-_SCRIPTS = ("figures.js", "patterns.js", "page.js")
+_SCRIPTS = ("figures.js", "patterns.js", "choices.js", "page.js")
 
 
 class Chapter(NamedTuple):
     """What the page says of one model."""
 
     label: str
+    case: Case
     facts: dict[str, str]
     findings: Findings
     attention: dict[str, Any] | None
@@ -43,10 +48,13 @@ class Heading(NamedTuple):
 
 
 def render(chapters: Sequence[Chapter], together: Mapping[str, Exhibit], heading: Heading) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    loader = PackageLoader("mechstat.reporting")
+    environment = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     task, side_by_side = heading.task, Cards(heading.task, None, len(chapters))
-    return environment.from_string(_asset("page.html")).render(
+    return environment.get_template("page.html").render(
         **heading._asdict() | {"task": repr(task)},
         title=chapters[0].label if len(chapters) == 1 else f"{len(chapters)} models",
         task_in_words=task_in_words(task),
@@ -72,8 +80,20 @@ def _chapter(chapter: Chapter, cards: Cards) -> dict[str, Any]:
     for section in SECTIONS:
         if own := [cards.card(name, each) for name, each in exhibits.items() if each.section == section.anchor]:
             sections.append({**section._asdict(), "answer": chapter.findings.answers[section.anchor], "cards": own})
-    leading = sorted((each for each in sections if each["leads"]), key=lambda each: each["anchor"] != _FIRST_ANSWER)
-    formulas = heads_of(exhibits["explain"].result) if "explain" in exhibits else None
-    own_parts = {"sections": sections, "leading": leading, "formulas": formulas, "stem": file_stem(chapter.label)}
-    mlps = exhibits["explain"].result.meta["mlps"] if formulas else []
-    return chapter._asdict() | own_parts | {"mlps": mlps}
+    parts = {"sections": sections, "stem": file_stem(chapter.label), **_inspectors(chapter.case, cards)}
+    results, task = chapter.case.results, chapter.case.task
+    return chapter._asdict() | parts | {"numbers": numbers(results, task), "has_program": has_program(results)}
+
+
+def _inspectors(case: Case, cards: Cards) -> dict[str, Any]:
+    """The parts in which a reader chooses a line, a head or a node."""
+    parts: dict[str, Any] = dict.fromkeys(("program", "formulas", "circuit"))
+    results, example = case.results, cache(partial(Example, case))
+    if "decompile" in results:
+        parts["program"] = program_view(results["decompile"], example())
+    if "explain" in results:
+        parts["formulas"] = {"heads": heads_of(results["explain"], example()), "mlps": results["explain"].meta["mlps"]}
+    if "find_circuit" in results and (diagram := circuit_diagram(results["find_circuit"])):
+        download = cards.download("circuit edges", results["find_circuit"].data["circuit"], "%.6g")
+        parts["circuit"] = diagram | {"download": download}
+    return parts

@@ -8,6 +8,7 @@ from torch import nn
 
 from mechstat.adapters.wrap import wrap
 from mechstat.analysis.engine.answering import chosen_queries
+from mechstat.core.arguments import as_list
 from mechstat.core.errors import MechstatError, require, whole_number
 from mechstat.core.files import StrPath, check_writable, portable, write_atomically
 from mechstat.core.progress import working
@@ -51,7 +52,8 @@ def report(
             with the size of a large model.
         note: A line of your own for the top of the page.
         sections: Which to run, by the names in the page's contents bar or by their analyses. By default all, except
-            that a model with over 20 million weights in its blocks skips the steps that would take minutes.
+            that a model with over 20 million weights in its blocks skips the steps that would take minutes. The
+            program comes from a small search, unless "decompile" is named.
         queries: Which of an episode's queries count: an index, a slice or a list. By default, as the task says.
     """
     return write_report(model, task, out, Options(n, seed, str(note), sections, queries), command=None)
@@ -69,13 +71,13 @@ def write_report(model: Models, task: Task | None, out: StrPath, options: Option
     path, chapters = check_writable(out), []
     with working("report"):
         for label, subject in models.items():
-            case = Case(subject, task, n, seed, queries)
+            case = Case(subject, task, n, seed, queries, as_list(options.sections))
             brief = case.is_large and options.sections is None
             findings = investigate(case, anchors, brief)
             viewer = (
                 attention_data(subject, task, seed, _ATTENTION_BYTES // len(models)) if ATTENTION in anchors else None
             )
-            chapters.append(Chapter(label, facts(subject), findings, viewer))
+            chapters.append(Chapter(label, case, facts(subject), findings, viewer))
     together = overview({chapter.label: chapter.findings for chapter in chapters})
     command = command or rebuilding_call(models, task, path, options, labelled=isinstance(model, Mapping))
     heading = Heading(task, seed, queries_in_words(queries, task), options.note, command)

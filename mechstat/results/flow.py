@@ -23,30 +23,38 @@ _SWEEPS = 4
 
 
 @dataclass(eq=False)
-class _Stop:
+class Stop:
     """A box or, with no row of the table, a point on the lane by which a variable passes a level."""
 
     level: int
     row: Mapping[Any, Any] | None = None
     #: The stops one level up that lead here, each with whether it enters a score.
-    feeds: list[tuple["_Stop", bool]] = field(default_factory=list)
+    feeds: list[tuple["Stop", bool]] = field(default_factory=list)
     x: float = 0.0
 
     @property
     def labels(self) -> list[str]:
         if self.row is None:
             return []
-        return [text.replace(" ", ", ") for text in (self.row["defines"], self.row["heads"]) if text]
+        return [
+            text.replace(" ", ", ") for text in (self.row.get("label", self.row["defines"]), self.row["heads"]) if text
+        ]
 
     @property
     def width(self) -> float:
         return _LANE if self.row is None else max(map(len, self.labels)) + _PADDING
 
 
+def arranged(table: pd.DataFrame) -> tuple[list[list[Stop]], float]:
+    """The stops of each level, with their places, and the width of the widest level."""
+    levels = _levels(table.to_dict("records"))
+    return levels, max(_arrange(levels))
+
+
 def diagram(table: pd.DataFrame) -> tuple[go.Figure, int]:
     """The figure, and the number of its levels."""
-    levels = _levels(table.to_dict("records"))
-    half_width = max(_NARROWEST_FIGURE, *(_arrange(levels))) / 2
+    levels, width = arranged(table)
+    half_width = max(_NARROWEST_FIGURE, width) / 2
     stops = [stop for level in levels for stop in level]
     boxes = [trace for stop in stops if stop.row is not None for trace in _box(stop, stop.row)]
     figure = go.Figure([_edges(stops, into_scores=False), _edges(stops, into_scores=True), *boxes])
@@ -55,20 +63,20 @@ def diagram(table: pd.DataFrame) -> tuple[go.Figure, int]:
     return figure, len(levels)
 
 
-def _levels(rows: Sequence[Mapping[Any, Any]]) -> list[list[_Stop]]:
+def _levels(rows: Sequence[Mapping[Any, Any]]) -> list[list[Stop]]:
     """Each box is one level below the lowest that it reads. A variable has one lane, however often it is read."""
-    lanes: dict[str, list[_Stop]] = {}
-    stops: list[_Stop] = []
+    lanes: dict[str, list[Stop]] = {}
+    stops: list[Stop] = []
     for row in rows:
         reads = [
             (lanes[name], column == "score_reads")
             for column in ("reads", "score_reads")
             for name in row[column].split()
         ]
-        box = _Stop(1 + max((lane[0].level for lane, _ in reads), default=-1), row)
+        box = Stop(1 + max((lane[0].level for lane, _ in reads), default=-1), row)
         for lane, into_score in reads:
             while lane[-1].level < box.level - 1:
-                lane.append(_Stop(lane[-1].level + 1, feeds=[(lane[-1], False)]))
+                lane.append(Stop(lane[-1].level + 1, feeds=[(lane[-1], False)]))
                 stops.append(lane[-1])
             feed = (lane[box.level - 1 - lane[0].level], into_score)
             if feed not in box.feeds:
@@ -78,10 +86,10 @@ def _levels(rows: Sequence[Mapping[Any, Any]]) -> list[list[_Stop]]:
     return [[stop for stop in stops if stop.level == level] for level in range(1 + max(stop.level for stop in stops))]
 
 
-def _arrange(levels: list[list[_Stop]]) -> list[float]:
+def _arrange(levels: list[list[Stop]]) -> list[float]:
     """Order each level by where its neighbours are, so that few edges cross. Returns the levels' widths."""
     above = {stop: [feed for feed, _ in stop.feeds] for level in levels for stop in level}
-    below: dict[_Stop, list[_Stop]] = {stop: [] for stop in above}
+    below: dict[Stop, list[Stop]] = {stop: [] for stop in above}
     for stop, feeds in above.items():
         for feed in feeds:
             below[feed].append(stop)
@@ -94,7 +102,7 @@ def _arrange(levels: list[list[_Stop]]) -> list[float]:
     return widths
 
 
-def _place(level: Sequence[_Stop]) -> float:
+def _place(level: Sequence[Stop]) -> float:
     width = sum(stop.width + _GAP for stop in level)
     left = -width / 2
     for stop in level:
@@ -103,7 +111,7 @@ def _place(level: Sequence[_Stop]) -> float:
     return width
 
 
-def _edges(stops: Sequence[_Stop], into_scores: bool) -> go.Scatter:
+def _edges(stops: Sequence[Stop], into_scores: bool) -> go.Scatter:
     """Each leaves and arrives upright. A score enters its box to the right of the values."""
     xs: list[float | None] = []
     ys: list[float | None] = []
@@ -122,7 +130,7 @@ def _edges(stops: Sequence[_Stop], into_scores: bool) -> go.Scatter:
     return go.Scatter(x=xs, y=ys, mode="lines", line=line | {"width": 1.3}, name=name, hoverinfo="skip")
 
 
-def _box(stop: _Stop, row: Mapping[Any, Any]) -> Iterator[go.Scatter]:
+def _box(stop: Stop, row: Mapping[Any, Any]) -> Iterator[go.Scatter]:
     left, right = stop.x - stop.width / 2, stop.x + stop.width / 2
     top, bottom = stop.level - _HALF_HEIGHT, stop.level + _HALF_HEIGHT
     yield go.Scatter(

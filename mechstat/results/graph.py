@@ -17,10 +17,10 @@ ROW_HEIGHT = 105
 
 #: For each input of a head, its name in the legend, its colour, and how far from the head's middle it enters.
 _PORTS = {"q": ("query", 0, -1), "k": ("key", 1, 0), "v": ("value", 2, 1)}
-_BOX_HEIGHT, _WIDEST_BOX, _WIDEST_LINE = 0.12, 0.075, 7.0
+BOX_HEIGHT, _WIDEST_BOX, _WIDEST_LINE = 0.12, 0.075, 7.0
 
 
-class _Box(NamedTuple):
+class Box(NamedTuple):
     x: float
     y: int
     half_width: float
@@ -29,7 +29,7 @@ class _Box(NamedTuple):
 def circuit(table: pd.DataFrame) -> tuple[go.Figure, int]:
     """The figure, and the number of its rows of nodes."""
     edges, curve = (table[table["metric"] == metric] for metric in ("score", "faithfulness"))
-    boxes = _layout([*edges["source"], *(target.partition(".")[0] for target in edges["target"])])
+    boxes = layout([*edges["source"], *(target.partition(".")[0] for target in edges["target"])])
     figure = make_subplots(1, 2, column_widths=[0.72, 0.28], horizontal_spacing=0.08)
     figure.add_traces(
         [*_edges(edges, boxes), *_nodes(boxes, dict(zip(edges["source"], edges["description"], strict=True)))]
@@ -52,7 +52,7 @@ def _depth(name: str) -> tuple[float, int]:
     return (-1 if name == "embedding" else np.inf), 0
 
 
-def _layout(names: list[str]) -> dict[str, _Box]:
+def layout(names: list[str]) -> dict[str, Box]:
     rows: dict[float, list[str]] = {}
     for name in sorted({"embedding", "output", *names}, key=_depth):
         rows.setdefault(_depth(name)[0], []).append(name)
@@ -61,19 +61,18 @@ def _layout(names: list[str]) -> dict[str, _Box]:
         # A lone node stands aside, so that the edges that pass its row don't run through it.
         aside = 0.27 * (-1) ** (y // 2 + y) if len(row) == 1 and 0 < y < len(rows) - 1 else 0
         for index, name in enumerate(row):
-            boxes[name] = _Box((index + 0.5) / len(row) + aside, y, min(_WIDEST_BOX, 0.4 / len(row)))
+            boxes[name] = Box((index + 0.5) / len(row) + aside, y, min(_WIDEST_BOX, 0.4 / len(row)))
     return boxes
 
 
-def _edges(edges: pd.DataFrame, boxes: Mapping[str, _Box]) -> Iterator[go.Scatter]:
+def _edges(edges: pd.DataFrame, boxes: Mapping[str, Box]) -> Iterator[go.Scatter]:
     sizes = edges["value"].abs().fillna(0)
     strengths = np.sqrt(sizes / max(sizes.max(), 1e-30))
     named = set()
     for strength, row in sorted(zip(strengths, edges.to_dict("records"), strict=True), key=lambda pair: pair[0]):
-        owner, _, port = row["target"].partition(".")
+        port = row["target"].partition(".")[2]
         name, colour, offset = _PORTS.get(port, ("MLP or output", None, 0))
-        end = boxes[owner]
-        x, y = _path(boxes[row["source"]], end._replace(x=end.x + 0.6 * offset * end.half_width), boxes)
+        x, y = edge_path(row["source"], row["target"], boxes)
         text = f"{row['source']} → {row['target']}<br>score {with_interval(row['value'], row['low'], row['high'])}"
         line = {
             "width": max(0.7, _WIDEST_LINE * strength),
@@ -90,23 +89,27 @@ def _edges(edges: pd.DataFrame, boxes: Mapping[str, _Box]) -> Iterator[go.Scatte
             )
 
 
-def _path(start: _Box, end: _Box, boxes: Mapping[str, _Box]) -> tuple[np.ndarray, np.ndarray]:
+def edge_path(source: str, target: str, boxes: Mapping[str, Box]) -> tuple[np.ndarray, np.ndarray]:
     """It leaves and arrives upright, and passes each row in between beside that row's boxes."""
+    owner, _, port = target.partition(".")
+    start, end = boxes[source], boxes[owner]
+    if port:
+        end = end._replace(x=end.x + 0.6 * _PORTS[port][2] * end.half_width)
     xs = np.linspace(start.x, end.x, end.y - start.y + 1)
     for box in boxes.values():
         if start.y < box.y < end.y and abs(gap := xs[box.y - start.y] - box.x) < 1.2 * box.half_width:
             xs[box.y - start.y] = box.x + np.copysign(1.2 * box.half_width + 0.25 * abs(gap), gap)
     ys = np.arange(start.y, end.y + 1.0)
-    ys[0], ys[-1] = ys[0] + _BOX_HEIGHT, ys[-1] - _BOX_HEIGHT
+    ys[0], ys[-1] = ys[0] + BOX_HEIGHT, ys[-1] - BOX_HEIGHT
     steps = np.linspace(0, len(xs) - 1, 14 * (len(xs) - 1) + 1)
     eased = np.floor(steps) + (1 - np.cos(np.pi * (steps % 1))) / 2
     return np.interp(eased, range(len(xs)), xs).round(4), np.interp(steps, range(len(ys)), ys).round(4)
 
 
-def _nodes(boxes: Mapping[str, _Box], descriptions: Mapping[str, str]) -> Iterator[go.Scatter]:
+def _nodes(boxes: Mapping[str, Box], descriptions: Mapping[str, str]) -> Iterator[go.Scatter]:
     for name, (x, y, half_width) in boxes.items():
         words = [figure_text(line) for line in textwrap.wrap(descriptions.get(name, ""), 22)]
-        low, high = y - _BOX_HEIGHT, y + _BOX_HEIGHT
+        low, high = y - BOX_HEIGHT, y + BOX_HEIGHT
         yield go.Scatter(
             x=[x - half_width, x + half_width, x + half_width, x - half_width, x - half_width],
             y=[low, low, high, high, low],

@@ -1,6 +1,5 @@
 """What every analysis returns."""
 
-import html
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from mechstat.core.errors import MechstatError, choose, require
 from mechstat.core.files import StrPath, check_format, check_writable, read_bytes, write_atomically
 from mechstat.results import paper, plots, storage
 from mechstat.results.chart import Chart
+from mechstat.results.display import display
 from mechstat.results.text import to_csv
 
 FORMAT = 1
@@ -25,8 +25,8 @@ _EXPORTS = (".csv", ".tex", ".html", ".pdf", ".svg", ".png")
 class Result:
     #: Coordinate columns, then `metric`, `value`, and `low` and `high` for a 95% interval.
     table: pd.DataFrame
-    #: How the result was made. `meta["notes"]` holds what a reader should know, in sentences. If there is a
-    #: `meta["summary"]`, it is printed in the place of the table.
+    #: How the result was made. `meta["notes"]` holds what a reader should know, in sentences. A printed result
+    #: opens with `meta["answer"]` or `meta["verdicts"]`. A `meta["summary"]` takes the place of those and of the table.
     meta: dict[str, Any]
     #: The figures that `plot` can draw, by name. The first is the default.
     views: Mapping[str, Chart] = field(default_factory=dict)
@@ -131,25 +131,10 @@ class Result:
         return path
 
     def __repr__(self) -> str:
-        body = self.meta.get("summary") or self.table.to_string(index=False, max_rows=60, float_format="{:.4g}".format)
-        return "\n".join([self._heading(), body, *self._further_notes()])
+        return display(self.table, self.meta, self.data.get("doubtful")).as_text()
 
     def _repr_html_(self) -> str:
-        if "summary" in self.meta:
-            body = f"<pre>{html.escape(self.meta['summary'])}</pre>"
-        else:
-            body = self.table.to_html(index=False, max_rows=60, float_format="{:.4g}".format)
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._further_notes())
-        return f"<p><b>{html.escape(self._heading())}</b></p>{body}{notes}"
-
-    def _further_notes(self) -> list[str]:
-        return [note for note in self.meta.get("notes", []) if note not in self.meta.get("summary", "")]
-
-    def _heading(self) -> str:
-        meta = self.meta
-        sample = f", {meta['n']:,} episodes" if meta.get("n") else ""
-        subject = f" of {meta['model']}" if "model" in meta else ""
-        return f"{meta.get('analysis', 'Result')}{subject}" + (f" on {meta['task']}" if "task" in meta else "") + sample
+        return display(self.table, self.meta, self.data.get("doubtful")).as_html()
 
 
 def _page(figure: go.Figure) -> bytes:

@@ -58,3 +58,9 @@ def with_interval(value: float, low: float, high: float, percent: bool = False) 
     digits = max(0, 1 - math.floor(math.log10(min(width, nearer) if nearer > 1e-2 * width else width)))
     value_text, low_text, high_text = (f"{scale * x:z.{digits}f}" for x in (value, low, high))
     return f"{value_text}{unit} [{low_text}, {high_text}]"
+
+
+def first_value(rows: pd.DataFrame, percent: bool = False) -> str:
+    """The first row's, with its interval."""
+    row = rows.iloc[0]
+    return with_interval(row["value"], row["low"], row["high"], percent)

@@ -91,7 +91,9 @@ class Markov(PooledTask):
 
     def bayes(self, episodes: Episodes) -> Prediction:
         """Bayes predicts from smoothed counts of what followed the current context, at each order, and weighs the
-        orders by their evidence. On a pool, it weighs the pool's chains instead.
+        orders by their evidence.
+
+        On a pool, it weighs the pool's chains instead.
         """
         return super().bayes(episodes)
 

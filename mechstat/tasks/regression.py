@@ -107,8 +107,9 @@ class Regression(PooledTask):
         return signal(episodes.inputs["x"], episodes.latents["w"])[..., None]
 
     def bayes(self, episodes: Episodes) -> Prediction:
-        """Bayes runs ridge regression in each subspace, and weighs the subspaces by their evidence. On a pool, it
-        weighs the pool's weights instead.
+        """Bayes runs ridge regression in each subspace, and weighs the subspaces by their evidence.
+
+        On a pool, it weighs the pool's weights instead.
         """
         return super().bayes(episodes)
 

@@ -103,12 +103,26 @@ def test_a_named_write_that_is_normalised_before_it_is_added_is_refused():
 @pytest.mark.compat
 def test_a_bridges_hook_that_is_not_the_write_is_refused():
     stock = bridge(hugging_face("llama", **GROUPED))
+
+    def squash(module, inputs, output):
+        return output.tanh()
+
+    squash.__module__ = "transformers.a_family"  # so that it is part of the model as built, and no hook of the user's
     for block in stock.blocks:
-        block.mlp.register_forward_hook(lambda *call: call[-1].tanh())
+        block.mlp.register_forward_hook(squash)
     model = mechstat.wrap(stock, MARKOV)
     with pytest.raises(Unavailable, match="hook_mlp_out is not what a layer adds"):
         mechstat.patch(model, MARKOV, site="mlp_out", n=4)
     assert values(mechstat.patch(model, MARKOV, site="attn_out", n=4), "recovered")
+
+
+@pytest.mark.parametrize("analysis", [mechstat.direct_attribution, mechstat.find_circuit])
+def test_a_torch_hook_that_changes_a_bridges_write_stops_what_adds_the_writes_up(analysis):
+    stock = bridge(hugging_face("llama"))
+    for block in stock.blocks:
+        block.mlp.register_forward_hook(lambda *call: call[-1].tanh() + 1)
+    with pytest.raises(Unavailable):
+        analysis(mechstat.wrap(stock, MARKOV), MARKOV, n=8)
 
 
 class Padded(nn.Module):

@@ -130,7 +130,7 @@ def test_bf16_rounds_only_the_steps_and_a_run_resumes_on_other_hardware(tmp_path
     assert not same_weights(rounded, plain)
     assert rounded.history["loss"].tolist() == pytest.approx(plain.history["loss"].tolist(), rel=0.02)
     validation = validation_batch(read_plan(recipe), rounded.task).episodes
-    loss = mechstat.evaluate(rounded, rounded.task, episodes=validation).value("loss", predictor="model")
+    loss = rounded.task.output.loss(rounded.predict(validation), validation.targets).mean().item()
     assert rounded.history["loss"].iloc[-1] == pytest.approx(loss, rel=1e-5)
 
     stops = iter([False] * 3 + [True])

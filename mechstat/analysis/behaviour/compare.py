@@ -17,7 +17,7 @@ from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By, Group
 from mechstat.analysis.engine.records import tidy
 from mechstat.analysis.engine.scatter import Scatter
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, choose, require
@@ -37,7 +37,7 @@ _MOST_KEPT = 2**22
 @entry_point
 def compare(
     model: Subject | Predictor,
-    task: Task,
+    task: Task | None = None,
     estimators: str | Sequence[str] | Mapping[str, Predictor] | None = None,
     *,
     n: int | None = None,
@@ -56,6 +56,7 @@ def compare(
         estimators: Names from the task (by default the oracle, Bayes and all its estimators), or a dict of
             your own functions from episodes to predictions. Where the output has classes, "uniform" is a name too.
     """
+    task = task_of(model, task)
     study = Study("compare", model, task, Request(n, seed, episodes, queries, by), default_n=4096)
     rivals = _rivals(task, estimators)
     if isinstance(estimators, Mapping):

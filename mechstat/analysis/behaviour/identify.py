@@ -20,14 +20,14 @@ from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fitted_key, joined, tidy
 from mechstat.analysis.engine.spaces import SpaceNames
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.core.descriptions import description_of
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
 from mechstat.core.family import Family
 from mechstat.core.progress import patient_bar
 from mechstat.core.queries import Queries
-from mechstat.core.task import Predictor, Task, check_declared, counted
+from mechstat.core.task import Predictor, Task, counted
 from mechstat.results.result import MEASURE_COLUMNS, Result
 from mechstat.results.text import label
 from mechstat.subject.layout import as_rows
@@ -40,7 +40,7 @@ _QUERIES, _FEWEST_EPISODES, _MOST_EPISODES = 2**14, 128, 4096
 @entry_point
 def identify(
     model: Subject | Predictor,
-    task: Task,
+    task: Task | None = None,
     families: Wanted = None,
     *,
     site: SpaceNames = None,
@@ -68,7 +68,7 @@ def identify(
             a kind such as "resid_post", a list of these, or "all".
         fit_on: Your own episodes to fit on. They must be of the same kind as `episodes`, and not the same ones.
     """
-    check_declared(task)
+    task = task_of(model, task)
     if n is None and episodes is None:
         n = min(_MOST_EPISODES, max(_FEWEST_EPISODES, _QUERIES // len(counted(task))))
     study = Study("identify", model, task, Request(n, seed, episodes, queries, by), default_n=_MOST_EPISODES)
@@ -104,6 +104,8 @@ def identify(
         figures.estimates_by_group(chosen, table, groups) if groups else _profiles(study, *cases)
     ):
         views[name], data[name] = chart, points
+    if not groups and (best := cases[0].judgement.best) and cases[0].judgement.contests:
+        views["disagreement"] = figures.disagreement(best, task.output.unit)
     fitted = {fitted_key({"family": name} | case.place): m for case in cases for name, m in case.members.items()}
     return study.result(table, views, data, fitted=fitted, **_in_words(study, cases))
 

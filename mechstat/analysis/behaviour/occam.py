@@ -18,7 +18,7 @@ from mechstat.analysis.engine.bayes_checks import BayesChecks
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import tidy
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.analysis.engine.tally import Tally
 from mechstat.analysis.engine.task_functions import checked_mixture
 from mechstat.core.episodes import Episodes
@@ -40,7 +40,7 @@ _BINS = 10
 @entry_point
 def occam(
     model: Subject | Predictor,
-    task: Task,
+    task: Task | None = None,
     *,
     n: int | None = None,
     seed: int = 0,
@@ -54,6 +54,7 @@ def occam(
     `prior` is the prior under which Bayes comes nearest to the model, beside the `task_prior`.
     `data["curve"]` repeats the fit within bins of the exact posterior. `meta["verdicts"]` says if no prior fits.
     """
+    task = task_of(model, task)
     study = Study("occam", model, task, Request(n, seed, episodes, queries, by), default_n=8192)
     names, prior = checked_mixture(task, study.example)[:2]
     if len(names) < 2:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from mechstat.analysis.causal.figures import sweep_views
+from mechstat.analysis.engine.answers import largest
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import PositionSets, Sites, interventions
 from mechstat.analysis.engine.replacements import EPISODES_FOR_MEANS, Method, ablation
-from mechstat.analysis.engine.study import Request, Study, checked
+from mechstat.analysis.engine.study import Request, Study, checked, task_of
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.queries import Queries
@@ -24,7 +25,7 @@ from mechstat.subject.subject import Subject
 @entry_point
 def ablate(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     method: Method = "mean",
     site: Sites = "head",
     *,
@@ -46,6 +47,7 @@ def ablate(
             Only the part being ablated is used. The function also gets `component` and `episodes` if it names them.
         n_mean: How many episodes the mean is over. The remaining arguments are those of `patch`.
     """
+    task = task_of(model, task)
     study = Study("ablate", model, task, Request(n, seed, episodes, queries, by), default_n=1024)
     swept = interventions(study, site, by_position, positions, together)
     replacement, meta = ablation(study, swept.sites, method, n_mean)
@@ -63,4 +65,5 @@ def ablate(
         f"rise in loss ({task.output.unit})",
         "A large rise means that the model needs this part. A small one may only mean that others back it up.",
     )
-    return study.result(tally.table(), views, **meta, site=swept.name)
+    table = tally.table()
+    return study.result(table, views, **meta, site=swept.name, answer=largest(table, "loss_change"))

@@ -10,7 +10,7 @@ from mechstat.analysis.engine.contrast import RECOVERED, Contrast, Direction, Pa
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import Interventions, PositionSets, Sites, interventions
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import whole_number
 from mechstat.core.queries import Queries
@@ -28,7 +28,7 @@ _EXACT, _ERROR = Metric("exact"), Metric("error")
 @entry_point
 def attribution_patch(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     counterfactual: Partners = None,
     site: Sites = "head",
     *,
@@ -48,6 +48,7 @@ def attribution_patch(
         n_exact: The first this many episodes are also patched exactly. They give `exact`, and `error`: the
             estimate less the exact value on the same episodes. 0 skips the check.
     """
+    task = task_of(model, task)
     study = Study("attribution_patch", model, task, Request(n, seed, episodes, queries, by), default_n=1024)
     n_exact = min(whole_number("n_exact", n_exact), study.sample.n)
     swept = interventions(study, site, by_position, positions)

@@ -2,9 +2,10 @@
 
 import torch
 
+from mechstat.analysis.engine.answers import largest
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
-from mechstat.analysis.engine.study import Request, Study, checked
+from mechstat.analysis.engine.study import Request, Study, checked, task_of
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable
@@ -22,7 +23,7 @@ from mechstat.subject.subject import Subject
 @entry_point
 def direct_attribution(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     *,
     n: int | None = None,
     seed: int = 0,
@@ -35,6 +36,7 @@ def direct_attribution(
     For a term c of the output y, `share` is sum(c y) / sum(y²), and the shares sum to 1. `mean` and `rms`
     are the term's own mean (for a scalar output) and size.
     """
+    task = task_of(model, task)
     study = Study("direct_attribution", model, task, Request(n, seed, episodes, queries, by), default_n=2048)
     names = [*(writer.name for writer in Graph(study.model.shape).writers), "biases"]
     tally, centre = Tally(study, [{"component": name} for name in names]), task.output.centre
@@ -60,4 +62,5 @@ def direct_attribution(
         axes=("component",),
         baseline=(0, 0),
     )
-    return study.result(tally.table(), {"dots": chart})
+    table = tally.table()
+    return study.result(table, {"dots": chart}, answer=largest(table, "share"))

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 
 from mechstat.analysis.causal.subspaces import Batch, Subspace, learn, random_basis
+from mechstat.analysis.engine.answers import highest
 from mechstat.analysis.engine.contrast import RECOVERED, without_rounding
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fitted_key
 from mechstat.analysis.engine.sample import independent
 from mechstat.analysis.engine.spaces import SpaceNames, spaces
-from mechstat.analysis.engine.study import Request, Study, checked
+from mechstat.analysis.engine.study import Request, Study, checked, task_of
 from mechstat.analysis.engine.tally import Tally
 from mechstat.analysis.engine.task_functions import offered
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import require, whole_number
+from mechstat.core.errors import MechstatError, require, whole_number
 from mechstat.core.queries import Queries
 from mechstat.core.randomness import rng_for
 from mechstat.core.task import Counterfactual, Interchange, Task, draw_checked, shape_checked
@@ -36,8 +37,8 @@ _EXPLAINED = share_explained("explained")
 @entry_point
 def interchange(
     model: Subject,
-    task: Task,
-    variable: str | Interchange,
+    task: Task | None = None,
+    variable: str | Interchange | None = None,
     site: SpaceNames = None,
     *,
     rank: int = 4,
@@ -65,6 +66,9 @@ def interchange(
         counterfactual: How to make the source episodes. By default they are independent of the base.
         steps: Gradient steps for each of a site's two searches.
     """
+    task = task_of(model, task)
+    if variable is None:
+        raise MechstatError(f"interchange needs variable=: an Interchange, or one of {list(task.interchanges())}.")
     study = Study("interchange", model, task, Request(n, seed, episodes, queries, by), default_n=1024)
     name, function = offered(task, "interchanges", variable)
     exact = shape_checked(task, f"the interchange {name}", function)
@@ -132,7 +136,9 @@ def interchange(
         baseline=(0, 0),
     )
     meta: dict[str, Any] = {"variable": name, "rank": rank, "steps": steps, "counterfactual": source}
-    return study.result(table, {"dots": chart}, fitted=fitted, positions=list(where), **meta)
+    return study.result(
+        table, {"dots": chart}, fitted=fitted, positions=list(where), answer=highest(table, chart.metrics[0]), **meta
+    )
 
 
 def _random_subspaces(whole: Subspace, rank: int, seed: int) -> list[Subspace]:

@@ -9,7 +9,7 @@ from mechstat.analysis.engine.contrast import Contrast, Direction, Partners
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import PositionSets, Sites, interventions
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.core.episodes import Episodes
 from mechstat.core.queries import Queries
 from mechstat.core.task import Task
@@ -22,7 +22,7 @@ from mechstat.subject.subject import Subject
 @entry_point
 def patch(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     counterfactual: Partners = None,
     site: Sites = "head",
     *,
@@ -51,6 +51,7 @@ def patch(
         together: Patch these components at once, in the place of a sweep.
         direction: "denoising" swaps the roles, and runs the counterfactual with an activation from the base.
     """
+    task = task_of(model, task)
     study = Study("patch", model, task, Request(n, seed, episodes, queries, by), default_n=512)
     swept = interventions(study, site, by_position, positions, together)
     contrast = Contrast(study, swept.cells, counterfactual, direction)

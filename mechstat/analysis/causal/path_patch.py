@@ -12,7 +12,7 @@ from mechstat.analysis.engine.contrast import Contrast, Direction, Pair, Partner
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.interventions import PositionSets
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.core.arguments import as_list
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
@@ -31,7 +31,7 @@ from mechstat.subject.subject import Subject
 @entry_point
 def path_patch(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     counterfactual: Partners = None,
     sender: Sender = "head",
     receiver: Receiver = None,
@@ -58,6 +58,7 @@ def path_patch(
         through_mlps: Let the MLPs in between respond, so that only paths through other heads are cut.
         positions: Send from each of these in turn, as in `patch`. By default, from all at once.
     """
+    task = task_of(model, task)
     study = Study("path_patch", model, task, Request(n, seed, episodes, queries, by), default_n=512)
     require_sites(study.model.shape, ["z", "mlp_out", *as_list(sender), *as_list(receiver)])
     senders, receivers = senders_of(study, sender, positions), receivers_of(study, receiver)

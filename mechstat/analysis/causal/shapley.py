@@ -8,10 +8,11 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.analysis.engine.answers import largest
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.replacements import EPISODES_FOR_MEANS, Method, ablation
-from mechstat.analysis.engine.study import Request, Study, checked
+from mechstat.analysis.engine.study import Request, Study, checked, task_of
 from mechstat.analysis.engine.tally import Tally
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
@@ -33,7 +34,7 @@ _SHAPLEY, _ADDITIVITY, _LOSS_CHANGE = Metric("shapley"), Metric("additivity", bo
 @entry_point
 def shapley(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     layer: int = 0,
     method: Method = "mean",
     *,
@@ -50,6 +51,7 @@ def shapley(
     of one term per head explains: 1 if heads vote independently. `data["subsets"]` has each `loss_change`.
     `method` and `n_mean` are those of `ablate`.
     """
+    task = task_of(model, task)
     study = Study("shapley", model, task, Request(n, seed, episodes, queries, by), default_n=512)
     site, n_heads = resolve(Component("head", layer), study.model.shape, study.layout).site, model.shape.n_heads
     require(
@@ -83,7 +85,8 @@ def shapley(
         axes=("layer", "head"),
         baseline=(0, 0),
     )
-    return study.result(tally.table(), {"dots": chart}, {"subsets": per_subset.table()}, **meta)
+    table, data = tally.table(), {"subsets": per_subset.table()}
+    return study.result(table, {"dots": chart}, data, **meta, answer=largest(table, _SHAPLEY.name))
 
 
 def _shapley_value(

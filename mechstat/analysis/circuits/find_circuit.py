@@ -1,6 +1,5 @@
 """Which connections carry the answer?"""
 
-import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
@@ -19,7 +18,7 @@ from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fingerprint, joined
 from mechstat.analysis.engine.sample import Sample, independent
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.analysis.engine.task_functions import offered
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose, require
@@ -35,7 +34,7 @@ from mechstat.subject.subject import Subject
 SCORE = Metric("score")
 
 # However many queries they have: a few episodes hold much of the distance, so it takes many to judge it.
-_PAIRS, _PAIRS_FOR_CURVE = 512, 128
+_PAIRS = 512
 _FEWEST_OWN_PAIRS = 8
 # Scores by gradient take so many of the held-out pairs, or more where those are cheap.
 _PAIRS_SCORED = 64
@@ -44,7 +43,7 @@ _PAIRS_SCORED = 64
 @entry_point
 def find_circuit(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     counterfactual: Partners = None,
     faithfulness: float = 0.95,
     method: str = "auto",
@@ -61,7 +60,8 @@ def find_circuit(
 
     An edge joins a writer ("embedding", "L0H1", "L0 MLP") to a later reader ("L1H2.q", ".k", ".v", an MLP, "output").
     `faithfulness` is 1 - d(model, circuit) / d(model, no edges), on `n` pairs that the search didn't see. Each edge
-    has a `score`. `data["circuit"]` lists the kept edges, and `data["curve"]` is faithfulness by size.
+    has a `score`. `data["circuit"]` lists the kept edges, each with a `sign`: 1 if it carries the change in output, -1
+    if it works against it, and 0 if that is open. `data["curve"]` is faithfulness by size.
 
     Args:
         counterfactual: As in `patch`, except that the default is an independent episode.
@@ -71,6 +71,7 @@ def find_circuit(
         edges: Judge these in the place of a search: (source, target) pairs, or a table with those columns.
         explanation: The result of `explain` for this model. The heads then carry its descriptions.
     """
+    task = task_of(model, task)
     by_default = n is None and episodes is None
     n = _PAIRS if by_default else n
     study = Study("find_circuit", model, task, Request(n, seed, episodes, queries, by), default_n=_PAIRS)
@@ -94,12 +95,14 @@ def find_circuit(
         kept = torch.zeros(len(graph.listed), dtype=torch.bool)
     elif kept is None:
         order, kept, own_scores = Search(study, wiring, budget, to_search, 1 - faithfulness).run(method)
-    of_edges = _score_table(study, graph, scored, scorer, own_scores)
-    n_for_curve = _PAIRS_FOR_CURVE if by_default and not study.grouping.by else study.sample.n
-    judged = judge(study, Pool(study, wiring, study.sample, keep=False), kept, order, scored.negligible, n_for_curve)
+    # A search's own scores have no sign, so the cheapest scorer supplies that.
+    parts = scores.parts_over(scored, scores.SCORERS[scorer if own_scores is None else "attribution"])
+    of_edges = _score_table(study, scored, parts, own_scores)
+    judged = judge(study, Pool(study, wiring, study.sample, keep=False), kept, order, scored.negligible)
 
     size, in_circuit = int(kept.sum()), of_edges[kept.numpy()]
     circuit = in_circuit.rename(columns={"value": "score"})[["source", "target", "score"]].reset_index(drop=True)
+    circuit["sign"] = scores.signs(parts)[kept].numpy()
     for warning in wording.warnings(judged.pooled, size, len(kept), faithfulness if drawn is None else None):
         study.note(warning)
     verdict = wording.verdict(judged.pooled, size, len(kept), name, task.output.unit)
@@ -109,9 +112,7 @@ def find_circuit(
         figures.charts(name, size, len(kept)),
         {"circuit": circuit, "curve": judged.curve, "drawing": drawing},
         fitted=Circuit(study.model, list(zip(circuit["source"], circuit["target"], strict=True))),
-        summary="\n".join(
-            [*wording.listing(circuit, _readers_by_head(graph), descriptions), textwrap.fill(verdict, 120)]
-        ),
+        summary=wording.summary(verdict, circuit, name, _readers_by_head(graph), descriptions),
         verdicts=[verdict],
         finding=f"{size} edges",
         counterfactual=name,
@@ -158,13 +159,12 @@ def _scorer(method: str, budget: Budget) -> str:
     return "exact" if budget.can_cut_every_edge else "integrated"
 
 
-def _score_table(study: Study, graph: Graph, pool: Pool, scorer: str, own: PerEdge | None) -> pd.DataFrame:
+def _score_table(study: Study, pool: Pool, parts: scores.Parts, own: PerEdge | None) -> pd.DataFrame:
     """A row for each edge. Scores that came out of a search have no interval."""
-    table = pd.DataFrame(graph.names, columns=["source", "target"]).assign(metric=SCORE.name)
+    table = pd.DataFrame(pool.graph.names, columns=["source", "target"]).assign(metric=SCORE.name)
     if own is not None:
         return table.assign(value=own.numpy(), low=float("nan"), high=float("nan"))
-    top, bottom = scores.parts_over(pool, scores.SCORERS[scorer])
-    bottom = bottom * (pool.baseline > pool.negligible)
+    top, bottom = parts.top, parts.bottom * (pool.baseline > pool.negligible)
     terms = torch.stack([top * bottom.any(), bottom[:, None].expand_as(top)], -1)
     table[["value", "low", "high"]] = SCORE.estimate(terms).numpy()
     study.doubt(table, SCORE.doubts(terms))

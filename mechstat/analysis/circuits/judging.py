@@ -36,11 +36,8 @@ class Judged(NamedTuple):
 
 
 @torch.no_grad()
-def judge(study: Study, pool: Pool, kept: Kept, order: Order | None, negligible: float, n_for_curve: int) -> Judged:
-    """A circuit that the user drew has no order, and so no areas.
-
-    The curve and its areas take a run for each point, so they may have only the first `n_for_curve` pairs or so.
-    """
+def judge(study: Study, pool: Pool, kept: Kept, order: Order | None, negligible: float) -> Judged:
+    """A circuit that the user drew has no order, and so no areas."""
     by_share: dict[float, Kept] = {0: torch.zeros_like(kept), 1: torch.ones_like(kept)}
     if order is not None:
         by_share = {share: first(pool, order, int(share * len(kept))) for share in _CURVE_SHARES}
@@ -50,19 +47,17 @@ def judge(study: Study, pool: Pool, kept: Kept, order: Order | None, negligible:
     bayes = predictors(study.task).get("bayes")
     for trial in pool:
         chunk, prediction = trial.chunk, trial.predict(kept)
+        missed = {size: _missed(trial, circuit) for size, circuit in on_grid.items()}
         own = study.output.distance(trial.whole, prediction)
         measures = {FAITHFULNESS: own, _COMPLETENESS: trial.missed(~kept), _RANDOM: _at_random(study, trial, kept)}
-        if chunk.span.start < n_for_curve:
-            missed = {size: _missed(trial, circuit) for size, circuit in on_grid.items()}
-            along = missed | {int(kept.sum()): own}
-            by_size = torch.stack([along[size] for size in points])
-            curve.against(chunk, FAITHFULNESS, by_size, trial.baseline, negligible)
-            if order is not None:
-                area = _area_missed([missed[int(by_share[share].sum())] for share in _MIB_SHARES])
-                # The axis begins above zero, and the strip before it is no part of the area under the curve.
-                measures |= {_CPR: area + _MIB_SHARES[0] * trial.baseline, _CMD: area}
+        if order is not None:
+            area = _area_missed([missed[int(by_share[share].sum())] for share in _MIB_SHARES])
+            # The axis begins above zero, and the strip before it is no part of the area under the curve.
+            measures |= {_CPR: area + _MIB_SHARES[0] * trial.baseline, _CMD: area}
         for metric, values in measures.items():
             tally.against(chunk, metric, values[None], trial.baseline, negligible)
+        along = missed | {int(kept.sum()): own}
+        curve.against(chunk, FAITHFULNESS, torch.stack([along[size] for size in points]), trial.baseline, negligible)
         if bayes is not None:
             exact = study.at_queries(bayes(chunk.episodes))
             tally.mean(chunk, _FROM_BAYES, study.output.distance(exact, prediction)[None])

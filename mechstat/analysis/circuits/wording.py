@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
+from mechstat.analysis.circuits import route
 from mechstat.results.text import with_interval
 
 # A circuit with more than this share of all edges is dense.
@@ -43,7 +44,22 @@ def warnings(pooled: pd.DataFrame, size: int, n_edges: int, wanted: float | None
         )
 
 
-def listing(circuit: pd.DataFrame, readers: Sequence[str], descriptions: Mapping[str, str]) -> Iterator[str]:
+def scope(counterfactual: str) -> str:
+    return (
+        f"A circuit shows only what {counterfactual} changes. It leaves out any part that does the same on both "
+        "episodes, however much the model needs that part."
+    )
+
+
+def summary(
+    verdict: str, circuit: pd.DataFrame, counterfactual: str, readers: Sequence[str], descriptions: Mapping[str, str]
+) -> str:
+    paragraphs = [verdict, " ".join([*route.sentences(circuit), scope(counterfactual)])]
+    lines = [textwrap.fill(paragraph, 120) for paragraph in paragraphs]
+    return "\n".join([*lines, "", *_listing(circuit, readers, descriptions)]).rstrip()
+
+
+def _listing(circuit: pd.DataFrame, readers: Sequence[str], descriptions: Mapping[str, str]) -> Iterator[str]:
     """A line for each target, in forward order, with its sources from the strongest."""
     for index, target in enumerate(target for target in readers if target in set(circuit["target"])):
         rows = circuit[circuit["target"] == target]

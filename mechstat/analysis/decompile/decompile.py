@@ -13,7 +13,7 @@ from mechstat.analysis.decompile.tracking import Tracker
 from mechstat.analysis.decompile.verify import Proved, proof_study, ready_for
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
-from mechstat.analysis.engine.study import Request
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.analysis.heads.formulas.prerequisites import skill
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require, whole_number
@@ -32,7 +32,7 @@ MOST_CONSTANTS = 1000
 @entry_point
 def decompile(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     max_constants: int | None = None,
     *,
     n: int | None = None,
@@ -51,11 +51,16 @@ def decompile(
         max_constants: Return the best program found with at most so many. By default it is the one at the curve's
             knee, past which one more term removes under about 1% of what the scores miss.
     """
+    task = task_of(model, task)
     study = proof_study("decompile", model, task, Request(n, seed, episodes, queries, by))
     if max_constants is not None:
         max_constants = whole_number("max_constants", max_constants)
         require(max_constants <= MOST_CONSTANTS, f"max_constants={max_constants:,} is past {MOST_CONSTANTS:,}.")
-    signature, settings = searchable_signature(study), SearchSettings()
+    return decompiled(study, SearchSettings(), max_constants)
+
+
+def decompiled(study: Study, settings: SearchSettings, max_constants: int | None) -> Result:
+    signature = searchable_signature(study)
     study.note_fresh_draws("The donors, and the episodes that the search saw,")
     has_learned = skill(study, study.sample).beats_a_constant
     # A statistic that fails should do so before the search, and not after it.
@@ -74,7 +79,7 @@ def decompile(
     scores, units, warnings = proved.scores, proved.units, []
     finding = wording.finding(scores, units, chosen.author.kinds())
     if scores.value(proof.EXPLAINED.name) < FITS:
-        is_elsewhere = chosen.fits and episodes is not None
+        is_elsewhere = chosen.fits and study.sample.given is not None
         warnings.append(wording.FITS_ELSEWHERE if is_elsewhere else wording.no_fit(scores, units, max_constants))
         finding = "no short program"
     if not has_learned:
@@ -85,6 +90,7 @@ def decompile(
         views={"curve": curve.CURVE},
         data=curve.tables(points, chosen),
         finding=finding,
+        has_learned=has_learned,
         max_constants=max_constants,
         search=settings.model_dump(mode="json"),
     )

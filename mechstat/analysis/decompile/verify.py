@@ -16,9 +16,9 @@ from mechstat.analysis.decompile.tuning import tuned
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import joined
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import require
+from mechstat.core.errors import MechstatError, require
 from mechstat.core.processor import keep_freed_memory
 from mechstat.core.queries import Queries
 from mechstat.core.task import Task
@@ -35,8 +35,8 @@ from mechstat.subject.subject import Subject
 @entry_point
 def verify(
     model: Subject,
-    task: Task,
-    program: Program | str,
+    task: Task | None = None,
+    program: Program | str | None = None,
     fit: bool = False,
     *,
     n: int | None = None,
@@ -58,6 +58,9 @@ def verify(
         fit: First tune the constants, on other episodes, against the model's outputs, its swapped outputs and its
             patterns. `fitted` is then the tuned program, which is the one that is scored.
     """
+    task = task_of(model, task)
+    if program is None:
+        raise MechstatError("verify needs program=: a mechstat.Program, or its text.")
     study = proof_study("verify", model, task, Request(n, seed, episodes, queries, by))
     require(isinstance(fit, bool), f"fit is True or False, not {fit!r}.")
     listing = listing_of(program)

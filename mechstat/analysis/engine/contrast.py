@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from mechstat.analysis.engine.answers import largest
 from mechstat.analysis.engine.sample import Chunk
 from mechstat.analysis.engine.scatter import Scatter
 from mechstat.analysis.engine.study import Predictions, Study, checked
@@ -126,4 +127,5 @@ class Contrast:
                 axis_titles=(f"change in Bayes ({quantity})", f"change in the model ({quantity})"),
             )
         meta |= {"counterfactual": self.name, "direction": self.direction, "unmoved": unmoved}
-        return study.result(self.tally.table(), views, {"effect": effect, **points}, **meta)
+        table = self.tally.table()
+        return study.result(table, views, {"effect": effect, **points}, **meta, answer=largest(table, RECOVERED.name))

@@ -12,7 +12,7 @@ Analysis = TypeVar("Analysis", bound=Callable[..., Any])
 _COMMON = """
 Arguments that all analyses share:
     model: From `mechstat.load`, `train` or `wrap`.
-    task: Such as `model.task`, or `mechstat.tasks.MeanShift()`.
+    task: Such as `mechstat.tasks.MeanShift()`. By default it is `model.task`, and later arguments go by keyword.
     n, seed: The episodes are `task.sample(n, seed)`. More of them give narrower intervals.
     episodes: Your own, in their place.
     queries: Which of an episode's queries to pool: an index, a slice or a list. By default, all that count.

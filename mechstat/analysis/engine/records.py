@@ -11,12 +11,8 @@ from mechstat.core.files import portable
 from mechstat.core.task import Predictor, Task, counted
 from mechstat.core.version import __version__
 from mechstat.results.result import MEASURE_COLUMNS
-from mechstat.results.text import label
-from mechstat.stats.doubts import FEW_EPISODES, HEAVY_TAIL
 from mechstat.subject.layout import hides_later_positions
 from mechstat.subject.subject import Subject
-
-_ROWS_NAMED = 3
 
 
 def warnings(model: Subject, task: Task, queries: Sequence[int]) -> Iterator[str]:
@@ -67,22 +63,6 @@ def doubtful_rows(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
     table = coordinate_table([row for part in parts for row in _present(part)])
     last = [*MEASURE_COLUMNS, "doubt"]
     return table.reindex(columns=[*(name for name in table.columns if name not in last), *last])
-
-
-def doubt_notes(doubtful: pd.DataFrame) -> Iterator[str]:
-    causes = {
-        HEAVY_TAIL: "One episode dominates, as under a heavy tail, so the interval may be too narrow for",
-        FEW_EPISODES: "Too few episodes contribute to trust the interval of",
-    }
-    for doubt, rows in doubtful.groupby("doubt", sort=False):
-        named = [_row_name(row) for row in rows.head(_ROWS_NAMED).to_dict("records")]
-        more = f"; and {len(rows) - len(named)} more, listed in data['doubtful']" if len(rows) > len(named) else ""
-        yield f"{causes[str(doubt)]} {'; '.join(named)}{more}."
-
-
-def _row_name(row: Mapping[Any, Any]) -> str:
-    place = label({name: value for name, value in row.items() if name not in (*MEASURE_COLUMNS, "doubt")})
-    return f"{row['metric']} at {place}" if place else str(row["metric"])
 
 
 def describe(analysis: str, model: Subject | Predictor, task: Task | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """One call of an analysis: its model, its sample and its grouping, checked once."""
 
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from torch import Tensor
 from mechstat.analysis.engine.answering import chosen_queries
 from mechstat.analysis.engine.grouping import By, Grouping
 from mechstat.analysis.engine.mixing import Mixing, find_mixing
-from mechstat.analysis.engine.records import caveats, describe, doubt_notes, doubtful_rows, warnings
+from mechstat.analysis.engine.records import caveats, describe, doubtful_rows, warnings
 from mechstat.analysis.engine.sample import Sample
 from mechstat.analysis.engine.visibility import leak_notes, rounding_notes
 from mechstat.core.devices import check_full_precision
@@ -23,7 +24,9 @@ from mechstat.core.errors import MechstatError, require, whole_number
 from mechstat.core.outputs import Prediction
 from mechstat.core.queries import Queries
 from mechstat.core.task import BLOCK_SIZE, Predictor, Task, check_declared, check_episodes, counted, shape_checked
+from mechstat.programs.program import Program
 from mechstat.results.chart import Chart
+from mechstat.results.doubts import doubt_notes
 from mechstat.results.result import Result
 from mechstat.stats.metrics import Metric, stored_bounds
 from mechstat.subject.edits import Capture
@@ -174,6 +177,22 @@ class Study:
             return self._model.chunk_size(self.example)
         per_episode = self.task.form.n_queries * self.output.width
         return min(BLOCK_SIZE, max(1, _PREDICTION_ELEMENTS // per_episode))
+
+
+def task_of(model: Subject | Predictor, task: Task | None) -> Task:
+    """The one that was given, or else the model's own."""
+    if task is None:
+        if isinstance(model, torch.nn.Module | str):
+            check_subject(model)
+        task = model.task if isinstance(model, Subject) else None
+    require(
+        not isinstance(task, str | int | list | tuple | dict | Program),
+        "The second argument is the task, such as mechstat.tasks.MeanShift(). To leave it out, give the later "
+        f"arguments by keyword. It is {textwrap.shorten(repr(task), 60)}.",
+    )
+    check_declared(task)
+    assert task is not None
+    return task
 
 
 def checked(prediction: Tensor) -> Tensor:

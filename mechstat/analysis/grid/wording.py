@@ -8,6 +8,7 @@ from typing import Any
 from mechstat.analysis.grid.points import Outcome, Point, Run, at
 from mechstat.analysis.runs import differences
 from mechstat.core.files import portable
+from mechstat.results.doubts import AT_EARLIER_SNAPSHOTS
 from mechstat.results.text import listed
 
 
@@ -30,7 +31,7 @@ def notes(outcomes: Sequence[Outcome]) -> Iterator[str]:
         yield from (f"{run.name}: {note}" for note in result.meta["notes"] if note not in common)
     at_the_end = {id(each) for each in _latest(outcomes)}
     if any("doubtful" in each.result.data for each in outcomes if id(each) not in at_the_end):
-        yield "At earlier snapshots, some intervals are in doubt. They are listed in data['doubtful']."
+        yield AT_EARLIER_SNAPSHOTS
     for point, seeds in _by_point(outcomes):
         yield from _of_seeds([each.run for each in seeds], point)
     if len({each.run.seed for each in outcomes}) > 1 and {"head", "target"} & set(outcomes[0].result.table):

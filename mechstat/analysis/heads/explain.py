@@ -9,7 +9,7 @@ import torch
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fingerprint, joined, tidy
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.analysis.heads.formulas import figures, wording
 from mechstat.analysis.heads.formulas.estimation import Estimate, estimate
 from mechstat.analysis.heads.formulas.formula import Formulas, term_name
@@ -45,7 +45,7 @@ _FEWEST_FOR_TRIALS = 32
 @entry_point
 def explain(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     max_terms: int = 8,
     *,
     n: int | None = None,
@@ -71,6 +71,7 @@ def explain(
     Args:
         max_terms: The most terms in a head's formula.
     """
+    task = task_of(model, task)
     study = Study("explain", model, task, Request(n, seed, episodes, queries, by), default_n=1024)
     study.model.shape.require_reachable("pattern", "z")
     study.mixing.require_one_kind()
@@ -99,8 +100,7 @@ def explain(
         Scoring(study, surveyed, selections, fit.formulas, maps),
         Mlps(study, fresh(max(size, n_for_mlps), "MLPs")),
     )
-    by_default = n is None and episodes is None and not study.grouping.by
-    scoring.run(mlps, study.sample.n // 4 if by_default else study.sample.n)
+    scoring.run(mlps)
     table = joined([_coefficients(fit), scoring.tally.table()], ["layer", "head", "term"])
     pooled = joined([scoring.tally.pooled_table()], ["layer", "head", "term"])
     heads = wording.describe_heads(pooled, surveyed, fit, worded, maps, task.output.unit)

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 import torch
 
+from mechstat.analysis.engine.answers import highest
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.mixing import visible
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.analysis.engine.tally import Tally
 from mechstat.analysis.heads.targets import Pattern, attention_targets, own_targets
 from mechstat.core.episodes import Episodes
@@ -37,7 +38,7 @@ _NOT_SHARES = (
 @entry_point
 def head_scores(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     pattern: Pattern | Mapping[str, Pattern] | None = None,
     *,
     n: int | None = None,
@@ -61,6 +62,7 @@ def head_scores(
             or a function from episodes to that or to `[episode, dest, source]`: 1 on the targets and 0
             elsewhere, or a weight in between.
     """
+    task = task_of(model, task)
     study = Study("head_scores", model, task, Request(n, seed, episodes, queries, by), default_n=512)
     shape, layout = study.model.shape, study.layout
     sites = shape.sites("pattern")
@@ -105,4 +107,6 @@ def head_scores(
             axes=("layer", "head"),
         )
     }
-    return study.result(tally.table(), views, {"uniform": even}, uniform=scores)
+    table = tally.table()
+    answer = " ".join(highest(table, kind) for kind in scores)
+    return study.result(table, views, {"uniform": even}, uniform=scores, answer=answer)

@@ -10,6 +10,7 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.analysis.engine.answers import largest
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import describe, tidy
@@ -70,7 +71,8 @@ def ov_alignment(
     notes = [*model.meta.get("notes", []), f"Random directions give {band[0]:.2f} to {band[1]:.2f}, 95% of the time."]
     meta = describe("ov_alignment", model, task) | {"seed": int(seed), "random_band": list(band), "notes": notes}
     meta["bounds"] = stored_bounds([Metric("cosine", bounds=CORRELATION)])
-    return Result(tidy(rows), meta, views)
+    table = tidy(rows)
+    return Result(table, meta | {"answer": largest(table, "cosine")}, views)
 
 
 def _label_circuit(model: Subject) -> tuple[Float[Tensor, "out d_model"], Float[Tensor, "out d_model"]]:

@@ -1,15 +1,17 @@
 """Where in the model does the answer become readable?"""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import pandas as pd
 import torch
 
 from mechstat.analysis.engine.bayes_checks import BayesChecks
 from mechstat.analysis.engine.correlating import needs_probabilities
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
-from mechstat.analysis.engine.study import Request, Study, checked
+from mechstat.analysis.engine.study import Request, Study, checked, task_of
 from mechstat.analysis.engine.tally import ALL_CELLS, Tally
 from mechstat.analysis.readout.translators import Translator, fit_translators, read
 from mechstat.core.episodes import Episodes
@@ -18,15 +20,19 @@ from mechstat.core.queries import Queries
 from mechstat.core.task import Task, predictors
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
+from mechstat.results.text import first_value
 from mechstat.stats.metrics import DISTANCE, LEFT_OUT
 from mechstat.subject.sites import Site
 from mechstat.subject.subject import Subject
+
+# The lens is said to read the answer from the first site after which it keeps this share of its last value.
+_READABLE = 0.9
 
 
 @entry_point
 def logit_lens(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     reference: str | None = None,
     *,
     n: int | None = None,
@@ -41,6 +47,7 @@ def logit_lens(
         reference: What the readings are compared with: "oracle", "bayes" or "targets" (by default the first
             that the task has), an estimator's name, or "model" for the model's own output.
     """
+    task = task_of(model, task)
     study = Study("logit_lens", model, task, Request(n, seed, episodes, queries, by), default_n=4096)
     return _lens(study, _reference(task, reference), {}, "Logit lens")
 
@@ -48,7 +55,7 @@ def logit_lens(
 @entry_point
 def tuned_lens(
     model: Subject,
-    task: Task,
+    task: Task | None = None,
     reference: str | None = None,
     *,
     n: int | None = None,
@@ -61,6 +68,7 @@ def tuned_lens(
 
     `fitted[site]` is that site's map, and its `predict(episodes)` is the lens's reading there.
     """
+    task = task_of(model, task)
     study = Study("tuned_lens", model, task, Request(n, seed, episodes, queries, by), default_n=4096)
     chosen = _reference(task, reference)
     return _lens(study, chosen, fit_translators(study, study.model.shape.residual_sites()), "Tuned lens")
@@ -112,4 +120,26 @@ def _lens(study: Study, reference: str, translators: Mapping[Site, Translator], 
         ),
     }
     fitted = {str(site): translator for site, translator in translators.items()}
-    return study.result(tally.table(), views, fitted=fitted or None, reference=reference)
+    table = tally.table()
+    answer = "" if study.grouping.by else " ".join(_where_readable(table[table["metric"] == "pearson"], reference))
+    return study.result(table, views, fitted=fitted or None, reference=reference, answer=answer)
+
+
+def _where_readable(correlations: pd.DataFrame, reference: str) -> Iterator[str]:
+    values, last = correlations["value"], correlations["value"].iloc[-1]
+    if math.isnan(last):
+        yield f"The answer is readable nowhere: the output, or {reference}, doesn't vary."
+        return
+    if not correlations["low"].iloc[-1] > 0:
+        at_the_output = first_value(correlations.tail(1))
+        yield f"The answer is readable nowhere: even the output's correlation with {reference} is {at_the_output}."
+        return
+    short = (~(values >= _READABLE * last)).to_numpy().nonzero()[0]
+    first = short[-1] + 1 if len(short) else 0
+    before = values.iloc[first - 1]
+    rise = f", from {before:z.2f} at the site before" if first and not math.isnan(before) else ""
+    site, reached = correlations["site"].iloc[first], first_value(correlations[first:])
+    yield f"The answer becomes readable at {site}, where its correlation with {reference} reaches {reached}{rise}."
+    yield f"That is the first site from which it stays above {_READABLE:.0%} of its value at the output."
+    if first < len(values) - 1:
+        yield f"At the output it is {last:.2f}."

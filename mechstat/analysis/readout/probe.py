@@ -9,19 +9,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.analysis.engine.answers import highest
 from mechstat.analysis.engine.entry_point import entry_point
 from mechstat.analysis.engine.grouping import By
 from mechstat.analysis.engine.records import fitted_key
 from mechstat.analysis.engine.sample import Chunk
 from mechstat.analysis.engine.spaces import Features, Space, SpaceNames, spaces
-from mechstat.analysis.engine.study import Request, Study
+from mechstat.analysis.engine.study import Request, Study, task_of
 from mechstat.analysis.engine.tally import Tally
 from mechstat.analysis.engine.task_functions import offered, per_query
 from mechstat.analysis.readout.cross_fit import R2, R2_SHUFFLED, R2_UNTRAINED, CrossFit, Examples, HeldOut, ProbeKey
 from mechstat.analysis.readout.simplex import Simplex
 from mechstat.core.arguments import as_list, is_several
 from mechstat.core.episodes import Episodes
-from mechstat.core.errors import require
+from mechstat.core.errors import MechstatError, require
 from mechstat.core.queries import Queries
 from mechstat.core.task import Statistic, Task
 from mechstat.results.chart import Chart
@@ -57,8 +58,8 @@ class Probe:
 @entry_point
 def probe(
     model: Subject,
-    task: Task,
-    statistic: str | Statistic | Sequence[str | Statistic],
+    task: Task | None = None,
+    statistic: str | Statistic | Sequence[str | Statistic] | None = None,
     site: SpaceNames = None,
     *,
     n: int | None = None,
@@ -80,6 +81,9 @@ def probe(
         site: Where to read: a hook's name, a Component, or a kind of site ("q", "k", "v", "z", "mlp_out", ...)
             for each layer and head in turn. Or a list of these. By default, the stream after each write.
     """
+    task = task_of(model, task)
+    if statistic is None:
+        raise MechstatError(f"probe needs statistic=: a function of episodes, or one of {list(task.statistics())}.")
     study = Study("probe", model, task, Request(n, seed, episodes, queries, by), default_n=4096)
     several, wanted = is_several(statistic), as_list(statistic)
     statistics = dict(offered(task, "statistics", each) for each in wanted)
@@ -112,7 +116,14 @@ def probe(
     table, names = tally.table(), list(statistics)
     views, data = simplex.figure(table)
     chart = _chart("Linear probes" if several else f"Probing for {names[0]}", walk.spaces)
-    return study.result(table, {"r2": chart} | views, data, fitted=fitted, statistic=names if several else names[0])
+    return study.result(
+        table,
+        {"r2": chart} | views,
+        data,
+        fitted=fitted,
+        statistic=names if several else names[0],
+        answer=highest(table, "r2"),
+    )
 
 
 class _ProbeData:

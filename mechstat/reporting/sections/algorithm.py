@@ -1,5 +1,6 @@
 """Which algorithm does the model run?"""
 
+import re
 from collections.abc import Iterator
 
 from mechstat.analysis.behaviour.identify import identify
@@ -21,18 +22,35 @@ def _steps(case: Case) -> Iterator[Step]:
 
 
 def _views(result: Result) -> list[str]:
-    """The ranking, and the winner's profile along its first parameter."""
-    return ["explained", *[view for view in result.views if view.startswith(f"{result.meta['best']} ")][:1]]
+    """The ranking, the test where the leaders disagree, and the winner's profile along its first parameter."""
+    return [
+        "explained",
+        "disagreement",
+        *[view for view in result.views if view.startswith(f"{result.meta['best']} ")][:1],
+    ]
 
 
 def _answer(results: Results, task: Task) -> Iterator[str]:
-    if "identify" in results:
-        meta = results["identify"].meta
-        if description := meta["terms"].get(meta["best"]):
-            yield f"{meta['best']}: {description}"
-        if meta["best"] == "bayes_refitted" and (rule := description_of(task.bayes)):
-            yield rule
-        yield from meta["verdicts"]
+    if "identify" not in results:
+        return
+    result = results["identify"]
+    best = result.meta["best"]
+    if best is None:
+        yield "No known algorithm gives its output."
+    else:
+        share = result.value("explained", family=best)
+        gives = f"gives {'over 99%' if share > 0.99 else f'{share:.0%}'} of its output"
+        if best == "bayes_refitted":
+            yield f"Bayes, with its parameters refitted, {gives}{_as_a_clause(description_of(task.bayes))}."
+        else:
+            yield f"A known algorithm {gives}{_as_a_clause(result.meta['terms'].get(best) or best)}."
+    yield from result.meta["verdicts"]
+
+
+def _as_a_clause(sentence: str) -> str:
+    """What follows a colon. Only an article loses its capital, since the first word may be a name."""
+    clause = re.sub(r"^(A|An|The|Some)\b", lambda match: match[0].lower(), sentence.rstrip("."))
+    return f": {clause}" if clause else ""
 
 
 SECTION = Section("algorithm", "Which algorithm does it run?", ("identify",), _steps, _answer, leads=True)

@@ -9,7 +9,8 @@ from mechstat.analysis.causal.direct_attribution import direct_attribution
 from mechstat.analysis.causal.patch import patch
 from mechstat.analysis.engine.replacements import EPISODES_FOR_MEANS
 from mechstat.core.task import Task
-from mechstat.reporting.sections.section import Case, Results, Section, Step, first_value, named, rows_of
+from mechstat.reporting.sections.section import Case, Results, Section, Step, named, rows_of
+from mechstat.results.text import first_value
 
 _MOST_PATCHED_POSITIONS, _FEWEST_FOR_MEANS = 40, 32
 # A part whose effect is less than this share of the largest goes unnamed.

@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator
 
+from mechstat.analysis.circuits import route, wording
 from mechstat.analysis.circuits.find_circuit import find_circuit
 from mechstat.core.descriptions import description_of
 from mechstat.core.task import Task
-from mechstat.reporting.sections.section import Case, Results, Section, Step, first_value, named, rows_of
+from mechstat.reporting.sections.section import Case, Results, Section, Step, named, rows_of
+from mechstat.results.text import first_value, listed
+
+# A head that is left out is named if removing it does this share of the harm that removing the most needed one does.
+_NEEDED = 0.25
 
 
 def _steps(case: Case) -> Iterator[Step]:
     yield Step(
         "find_circuit",
-        "An edge joins what one part writes to what a later part reads. The edges drawn carry the episode, and all "
+        "An edge joins what one part writes to what a later part reads. The circuit's edges carry the episode, and all "
         "others carry a changed copy of it. Faithfulness is 1 if the output is then the model's own, and 0 if it is no "
         "nearer than the copy's.",
         case.call(find_circuit, case.counterfactual, explanation=case.results.get("explain"), cost=4),
-        named("circuit"),
+        named("curve"),
         slow=True,
     )
 
@@ -32,11 +37,21 @@ def _answer(results: Results, task: Task) -> Iterator[str]:
     name = meta["counterfactual"]
     changed = description_of(task.counterfactuals()[name]) if name in task.counterfactuals() else ""
     meaning = f" ({changed[0].lower()}{changed[1:].rstrip('.')})" if changed else ""
-    yield f"{meta['size']} of its {meta['n_edges']} connections carry the effect of {name}{meaning}."
+    yield f"{meta['size']} of its {meta['n_edges']} edges carry the effect of {name}{meaning}."
     yield f"Alone they have faithfulness {kept}, where as many random ones have {random}."
-    by_source = circuit["score"].abs().groupby(circuit["source"]).sum().drop("embedding", errors="ignore")
-    if len(by_source):
-        yield f"The strongest run through {', '.join(by_source.nlargest(3).index)}."
+    yield from route.sentences(circuit)
+    yield wording.scope(name)
+    if left_out := _needed_heads(results, outside=set(circuit["source"])):
+        yield f"Here it leaves out {listed(left_out)}, whose removal clearly raises the loss."
+
+
+def _needed_heads(results: Results, outside: set[str]) -> list[str]:
+    if "ablate" not in results:
+        return []
+    harms = rows_of(results["ablate"], "loss_change").sort_values("value", ascending=False)
+    needed = harms[(harms["low"] > 0) & (harms["value"] >= _NEEDED * harms["value"].max())]
+    names = [f"L{layer}H{head}" for layer, head in zip(needed["layer"], needed["head"], strict=True)]
+    return [name for name in names if name not in outside]
 
 
 SECTION = Section("circuit", "Which connections carry it?", ("find_circuit",), _steps, _answer, leads=True)

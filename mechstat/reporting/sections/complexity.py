@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from mechstat.analysis.behaviour.occam import occam
 from mechstat.core.task import Task
-from mechstat.reporting.sections.section import Case, Results, Section, Step, first_value, named, rows_of
+from mechstat.reporting.sections.section import Case, Results, Section, Step, named, rows_of
+from mechstat.results.text import first_value
 
 
 def _steps(case: Case) -> Iterator[Step]:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from mechstat.analysis.behaviour.compare import compare
 from mechstat.core.task import Task
-from mechstat.reporting.sections.section import Case, Results, Section, Step, first_value, rows_of
+from mechstat.reporting.sections.section import Case, Results, Section, Step, rows_of
 from mechstat.results.result import Result
+from mechstat.results.text import first_value
 from mechstat.subject.subject import Subject
 
 

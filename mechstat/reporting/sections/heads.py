@@ -11,7 +11,8 @@ from mechstat.reporting.sections.section import Case, Section, Step, named
 def _steps(case: Case) -> Iterator[Step]:
     yield Step(
         "ov_alignment",
-        "From the weights alone: the label's embedding through each head's OV matrix, against the readout.",
+        "From the weights alone: the label's embedding through each head's value and output weights (OV), against the "
+        "readout.",
         partial(ov_alignment, case.model, case.task, seed=case.seed),
         named("dots"),
     )

@@ -1,6 +1,6 @@
 """What a section of the report is made of, and helpers for writing one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +8,6 @@ import pandas as pd
 
 from mechstat.core.task import Task
 from mechstat.results.result import Result
-from mechstat.results.text import with_interval
 from mechstat.subject.subject import Subject
 
 #: By the name of the step that made each.
@@ -23,8 +22,12 @@ _MOST_WEIGHTS, _WORK_IN_A_PASS, _FEWEST_IF_LARGE = 2e7, 2.4e11, 4
 class Case:
     """The model and task under study, and how many episodes to spend on them."""
 
-    def __init__(self, model: Subject, task: Task, n: int | None, seed: int, queries: list[int]) -> None:
+    def __init__(
+        self, model: Subject, task: Task, n: int | None, seed: int, queries: list[int], named: Collection[str] = ()
+    ) -> None:
         self.model, self.task, self.seed, self.queries = model, task, seed, queries
+        #: What the user gave as `sections`.
+        self.named = named
         self.n_positions = model.layout(task.sample(1, seed)).n_positions
         self.counterfactual = next(iter(task.counterfactuals()), None)
         #: As many episodes as a quick analysis can afford.
@@ -65,7 +68,7 @@ class Section(NamedTuple):
     steps: Callable[[Case], Iterator[Step]]
     #: The sentences that answer the question.
     answer: Callable[[Results, Task], Iterator[str]] = lambda results, task: iter(())
-    #: Whether the answer stands on the first screen, and not above the section's own figures.
+    #: Whether the answer's first sentence may stand on the first screen.
     leads: bool = False
 
 
@@ -78,8 +81,3 @@ def rows_of(result: Result, metric: str, **coordinates: Any) -> pd.DataFrame:
     for name, value in coordinates.items():
         rows = rows[rows[name] == value]
     return rows
-
-
-def first_value(rows: pd.DataFrame, percent: bool = False) -> str:
-    row = rows.iloc[0]
-    return with_interval(row["value"], row["low"], row["high"], percent)

@@ -9,21 +9,25 @@ function draw(plot, data, layout) {
   return Plotly.react(plot, data, { template: LOOK.template, dragmode: DRAG, ...layout }, CONFIG);
 }
 
-async function drawFigure(plot) {
+function drawFigure(plot) {
   const { data, layout } = read(plot.nextElementSibling);
-  await draw(plot, data, layout);
-  if (layout.meta === "circuit") {
-    plot.removeAllListeners("plotly_click");
-    plot.on("plotly_click", ({ points }) => chooseHead(plot.closest(".chapter"), points[0].data.meta, true));
-  }
+  return draw(plot, data, layout);
 }
+
+// A spreadsheet runs a text that begins like a formula.
+function csvCell(value) {
+  if (typeof value === "number") return value;
+  const defused = /^\s*[=+\-@]|^[\t\r]/.test(value) ? `'${value}` : value;
+  return `"${defused.replaceAll('"', '""')}"`;
+}
+
+// Plotly reads some HTML tags in every label.
+const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll("$", "&#36;");
 
 // For the figures that are drawn on demand, and so have no file of their own in the page.
 function offerCsv(link, name, header, rows) {
   const { label, stem } = link.closest(".chapter").dataset;
-  const defused = /^\s*[=+\-@]|^[\t\r]/.test(label) ? `'${label}` : label;
-  const model = `"${defused.replaceAll('"', '""')}"`;
-  const lines = [["model", ...header], ...rows.map((row) => [model, ...row])].map((cells) => `${cells.join(",")}\n`);
+  const lines = [["model", ...header], ...rows.map((row) => [label, ...row].map(csvCell))].map((cells) => `${cells.join(",")}\n`);
   URL.revokeObjectURL(link.href);
   link.href = URL.createObjectURL(new Blob(lines, { type: "text/csv" }));
   link.download = `${stem}-${name}.csv`;

@@ -28,7 +28,7 @@ function signedHeatmap(weights, scale) {
   };
 }
 
-const largestIn = (weights) => Math.max(...weights.map((row) => Math.max(...row)));
+const largestIn = (weights) => Math.max(...weights.map((row) => Math.max(...row.map(Math.abs))));
 
 function drawPattern(section) {
   const { shape, levels, scales, labels } = read(section.querySelector("script"));
@@ -38,12 +38,13 @@ function drawPattern(section) {
   const start = ((episode * layers + layer) * heads + head) * rows * columns;
   const scale = scales?.[episode][layer][head];
   const weightOf = (level) => (scales ? scale * (level / ZERO_LEVEL - 1) : (level / 255) ** 2);
-  const written = (weight) => (scales ? weight.toPrecision(4) : weight.toFixed(5));
+  const written = (weight) => Number(scales ? weight.toPrecision(4) : weight.toFixed(5));
   const weights = Array.from({ length: rows }, (_, row) =>
     Array.from({ length: columns }, (_, column) => weightOf(bytes.charCodeAt(start + row * columns + column))));
   const points = weights.flatMap((row, index) => row.map((value, source) => [columns - rows + index, source, written(value)]));
   offerCsv(section.querySelector(".csv"), `attention-${episode}-L${layer}H${head}`, ["dest", "source", "attention"], points);
 
+  section.querySelector(".shown").textContent = `L${layer}H${head}, on episode ${episode}.`;
   const plot = section.querySelector(".pattern");
   const nticks = Math.floor(plot.clientWidth / 22);
   const axis = (text) => ({ title: { text }, type: "category", showgrid: false, nticks, tickfont: { size: 10 } });
@@ -57,46 +58,54 @@ function drawPattern(section) {
   });
 }
 
-function drawPair(plot, dests, real, formula) {
-  const xaxis = { title: { text: "position attended to" }, showgrid: false };
-  if (dests.length === 1) {
-    const bars = (name, [y]) => ({ type: "bar", name, y, hovertemplate: "%{x}: %{y:.3f}" });
-    const yaxis = { title: { text: `attention from position ${dests[0]}` } };
-    return draw(plot, [bars("the head", real), bars("its formula", formula)], { margin: { t: 26 }, xaxis, yaxis });
+const panelTitle = (text, x, y = 1) =>
+  ({ text: plain(text), x, y, xref: "paper", yref: "paper", xanchor: "center", yanchor: "bottom", showarrow: false });
+const labelledAxis = (text, pixels) =>
+  ({ title: { text }, type: "category", showgrid: false, nticks: Math.max(3, Math.floor(pixels / 10)), tickfont: { size: 9 } });
+
+// A real pattern beside an account of it. Signed weights can trade their scale with the values, so each has its own.
+function drawPair(plot, { dests, sources, real, account, signed }, realName, accountName) {
+  const x = sources.map(plain);
+  const width = (plot.clientWidth || PAPER.width) - 120;
+  if (dests.length === 1 && !signed) {
+    const bars = (name, [y]) => ({ type: "bar", name, x, y, hovertemplate: "%{x}: %{y:.3f}" });
+    const axes = { xaxis: { ...labelledAxis("attended to", width), tickangle: -90 }, yaxis: { title: { text: `attention from ${plain(dests[0])}` } } };
+    return draw(plot, [bars(realName, real), bars(accountName, account)], { margin: { t: 26 }, ...axes });
   }
-  const largest = largestIn([...real, ...formula]);
-  const traces = [{ ...heatmap(real, largest), y: dests, showscale: false }, { ...heatmap(formula, largest), y: dests, xaxis: "x2" }];
-  const title = (text, x) => ({ text, x, y: 1, xref: "paper", yref: "paper", xanchor: "center", yanchor: "bottom", showarrow: false });
-  return draw(plot, traces, {
+  const largest = largestIn([...real, ...account]);
+  const panel = (weights) => ({ ...(signed ? signedHeatmap(weights, largestIn(weights)) : heatmap(weights, largest)), x, y: dests.map(plain) });
+  const xaxis = { ...labelledAxis("attended to", width / 2), tickangle: -90 };
+  const ending = signed ? " (own scale)" : "";
+  return draw(plot, [{ ...panel(real), showscale: false }, { ...panel(account), xaxis: "x2", showscale: !signed }], {
     margin: { t: 26 },
-    annotations: [title("the head", 0.24), title("its formula", 0.76)],
-    xaxis: { ...xaxis, title: { text: "attended to" }, domain: [0, 0.48] },
-    xaxis2: { ...xaxis, title: { text: "attended to" }, domain: [0.52, 1], anchor: "y", matches: "x" },
-    yaxis: { title: { text: "attending" }, autorange: "reversed", showgrid: false },
+    annotations: [panelTitle(realName + ending, 0.24), panelTitle(accountName + ending, 0.76)],
+    xaxis: { ...xaxis, domain: [0, 0.48] },
+    xaxis2: { ...xaxis, domain: [0.52, 1], anchor: "y", matches: "x" },
+    yaxis: { ...labelledAxis("attending", 250), autorange: "reversed" },
   });
 }
 
-// With no name, the head that is already chosen, or else the first.
-function chooseHead(chapter, name, scroll) {
-  const inspector = chapter.querySelector(".inspector");
-  const heads = inspector ? read(inspector.querySelector("script")) : [];
-  const head = heads.find((each) => each.name === (name ?? inspector.dataset.head ?? heads[0].name));
-  if (!head || (scroll && !name)) return undefined;
-  inspector.dataset.head = head.name;
-  for (const row of chapter.querySelectorAll("tr[data-head]")) {
-    row.querySelector("button").setAttribute("aria-pressed", row.dataset.head === head.name);
+// One line's variables, each in a panel: a number as points, and a vector as a heatmap. Rivals share a scale.
+function drawValues(plot, { axis, places, series, are_rivals: areRivals }) {
+  const x = places.map(plain);
+  const xaxis = { ...labelledAxis(plain(axis), (plot.clientWidth || PAPER.width) - 100), tickangle: -90 };
+  const points = (name, [y]) => ({ type: "scatter", mode: "markers", name: plain(name), x, y, hovertemplate: "%{x}: %{y:.3g}" });
+  if (areRivals && series[0][1].length === 1) {
+    const [own, other] = series.map((each) => points(...each));
+    return draw(plot, [own, { ...other, marker: { symbol: "circle-open", size: 10 } }], { margin: { t: 26 }, xaxis });
   }
-  inspector.querySelector("h3").textContent = `${head.name}: ${head.description}`;
-  inspector.querySelector(".formula").textContent = head.formula || "no formula: even attention";
-  inspector.querySelector(".costs").textContent = head.costs.map(([change, cost]) => `${change}: ${cost}.`).join(" ");
-  if (scroll) inspector.scrollIntoView({ block: "nearest" });
-
-  const [plot, link] = [inspector.querySelector(".pair"), inspector.querySelector(".csv")];
-  link.hidden = !head.patterns;
-  if (!head.patterns) return Plotly.purge(plot);
-  const { dests } = head.patterns;
-  const [real, formula] = [head.patterns.real, head.patterns.formula].map((grid) => grid.map((row) => row.map((x) => x / 1000)));
-  const points = real.flatMap((row, index) => row.map((value, source) => [dests[index], source, value, formula[index][source]]));
-  offerCsv(link, head.name, ["dest", "source", "attention", "formula"], points);
-  return drawPair(plot, dests, real, formula);
+  const layout = { margin: { t: 26 }, showlegend: false, annotations: [], xaxis: { ...xaxis, anchor: `y${series.length > 1 ? series.length : ""}` } };
+  const traces = series.map(([name, grid], index) => {
+    const suffix = index ? index + 1 : "";
+    const step = 1.1 / series.length;
+    const domain = [Math.max(0, 1.1 - (index + 1) * step), 1 - index * step];
+    const isVector = grid.length > 1;
+    layout[`yaxis${suffix}`] = { domain, showgrid: !isVector, nticks: 4, ...(isVector && { title: { text: "coordinate" }, tickformat: "d", dtick: Math.ceil(grid.length / 4) }) };
+    layout.annotations.push(panelTitle(name, 0.5, domain[1]));
+    if (!isVector) return { ...points(name, grid), yaxis: `y${suffix}` };
+    const scale = largestIn(areRivals ? series.flatMap(([, each]) => each) : grid);
+    const colorbar = { thickness: 10, nticks: 3, len: domain[1] - domain[0], y: domain[1], yanchor: "top", ypad: 0 };
+    return { ...signedHeatmap(grid, scale), x, colorbar, hovertemplate: "%{x}, coordinate %{y}: %{z:.3g}<extra></extra>", yaxis: `y${suffix}` };
+  });
+  return draw(plot, traces, layout);
 }

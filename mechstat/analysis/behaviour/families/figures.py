@@ -44,6 +44,20 @@ def charts(unit: str, by_site: bool) -> dict[str, Chart]:
     return dict(reversed(views.items())) if by_site else views
 
 
+def disagreement(best: str, unit: str) -> Chart:
+    return Chart(
+        kind="dots",
+        title=f"{best} against its rivals, where they disagree most",
+        caption=f"Each pair is scored on the tenth of episodes where the two differ most. Right of 0, {best} is the "
+        "nearer to the model. The test decides nothing if the bar holds 0, or if the gap is tiny.",
+        source="disagreement",
+        metrics=("gap",),
+        value_title=f"the rival's further distance ({unit})",
+        axes=("family",),
+        baseline=(0, 0),
+    )
+
+
 def profiles(objective: Objective, fits: Sequence[Fit], unit: str) -> Iterator[Figure]:
     """The distance along each parameter, on the episodes of the fit."""
     family, best = objective.family, fits[0]

@@ -35,11 +35,11 @@ def verdict(judgement: Judgement, members: Mapping[str, str], context: Measure, 
         return " ".join([f"None fits: the nearest, {judgement.nearest}, {how_little(share)}.", *on_context])
     clauses = [f"Nearest to {members[best]}, explaining {_percent(share)}"]
     if judgement.ties:
-        clauses.append(f"tied with {listed(judgement.ties)}")
+        clauses.append(f"on average, tied with {listed(judgement.ties)}")
     for name in [name for name in measures if name not in (best, *judgement.ties, *unlike)][:1]:
         than = "" if best == judgement.nearest else f" than {judgement.nearest}"
         clauses.append(f"{name} is further{than} by {with_interval(*measures[name]['gap'][:3])}")
-    return " ".join([f"{'; '.join(clauses)}.", *_contested(judgement.contests), *on_context])
+    return " ".join([f"{'; '.join(clauses)}.", *_contested(best, judgement.contests), *on_context])
 
 
 def _dependence(context: Measure) -> list[str]:
@@ -74,16 +74,16 @@ def ranking(judgement: Judgement, members: Mapping[str, str], unit: str) -> list
     return lines
 
 
-def _contested(contests: Sequence[Contest]) -> list[str]:
+def _contested(best: str, contests: Sequence[Contest]) -> list[str]:
     if not contests:
         return []
     clauses = []
-    for outcome, words in {1: "the verdict holds against", 0: "it can't be told from"}.items():
+    for outcome, words in {1: f"{best} is nearer than", 0: f"{best} can't be told from"}.items():
         if rivals := [contest.rival for contest in contests if contest.outcome == outcome]:
             clauses.append(f"{words} {listed(rivals)}")
     for rival, gap, _ in (contest for contest in contests if contest.outcome < 0):
-        clauses.append(f"the verdict fails: {rival} is nearer by {with_interval(-gap.value, -gap.high, -gap.low)}")
-    return [f"On just the episodes where the leaders disagree most, {'; '.join(clauses)}."]
+        clauses.append(f"{rival} is nearer than {best}, by {with_interval(-gap.value, -gap.high, -gap.low)}")
+    return [f"On just the tenth of episodes where the two disagree most, {'; '.join(clauses)}."]
 
 
 def _parameter(estimate: Estimate, whole: bool) -> str:

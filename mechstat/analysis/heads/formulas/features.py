@@ -27,7 +27,7 @@ _MOST_TOKENS_PAIRED = 8
 @dataclass(frozen=True)
 class Feature:
     name: str
-    #: Ends the words "It reads".
+    #: Ends the words "It reads", and speaks of the positions attended to.
     description: str
     compute: Callable[[Scene, Gathered], Columns]
     #: Whether it is of neighbouring positions, which only an earlier layer can have gathered.
@@ -58,7 +58,7 @@ ROLE = _local("role", "the kind of position", _roles)
 
 def features_of(scene: Scene, codes: Codes | None = None) -> list[Feature]:
     position = _local(
-        "position", "its position", lambda s: torch.stack([s.position.log1p(), 1 / (1 + s.position)], -1)[None]
+        "position", "their positions", lambda s: torch.stack([s.position.log1p(), 1 / (1 + s.position)], -1)[None]
     )
     position = replace(position, ordinal=True)
     if isinstance(scene.form, Tokens):
@@ -73,12 +73,12 @@ def gathered_by(head: Head) -> Feature:
 def _of_tokens(codes: Codes) -> Iterator[Feature]:
     # The first row is for a position that has no such token.
     table = F.pad(codes, (0, 0, 1, 0))
-    yield _local("token", "its token", partial(_token, table, 0))
+    yield _local("token", "their tokens", partial(_token, table, 0))
     for steps in range(1, _FURTHEST_BACK + 1):
-        description = "the token before" if steps == 1 else f"the token {steps} before"
+        description = "the tokens before them" if steps == 1 else f"the tokens {steps} before them"
         yield replace(_local(f"token_back_{steps}", description, partial(_token, table, steps)), gathered=True)
     if len(codes) <= _MOST_TOKENS_PAIRED:
-        pair = _local("token_pair", "its token and the one before, jointly", partial(_token_pair, table))
+        pair = _local("token_pair", "their tokens and those before, jointly", partial(_token_pair, table))
         yield replace(pair, gathered=True)
 
 
@@ -106,12 +106,12 @@ def _sizes(scene: Scene) -> Columns:
 
 
 def _of_points(scene: Scene) -> Iterator[Feature]:
-    yield _local("x", "its point", lambda s: _by_role(s, s.x))
-    yield _local("log_norm", "its log norm", lambda s: _by_role(s, _sizes(s)))
+    yield _local("x", "their points", lambda s: _by_role(s, s.x))
+    yield _local("log_norm", "their log norms", lambda s: _by_role(s, _sizes(s)))
     if isinstance(scene.form, Labelled):
-        yield _local("label", "its label", lambda s: s.labels)
-        yield _local("label_x", "its label times its point", lambda s: _outer(s.labels, s.x))
-        yield _local("label_log_norm", "its label times its log norm", lambda s: _outer(s.labels, _sizes(s)))
+        yield _local("label", "their labels", lambda s: s.labels)
+        yield _local("label_x", "their labels times their points", lambda s: _outer(s.labels, s.x))
+        yield _local("label_log_norm", "their labels times their log norms", lambda s: _outer(s.labels, _sizes(s)))
     if isinstance(scene.form, Pairs):
-        yield _local("y", "its response", lambda s: s.y)
-        yield _local("y_x", "its response times its point", lambda s: s.y[..., None] * s.x)
+        yield _local("y", "their responses", lambda s: s.y)
+        yield _local("y_x", "their responses times their points", lambda s: s.y[..., None] * s.x)

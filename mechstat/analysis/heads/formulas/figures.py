@@ -54,7 +54,7 @@ def pattern_figures(
 ) -> tuple[dict[str, Chart], dict[str, pd.DataFrame]]:
     """Each head's real pattern and its formula's, on a typical episode, at the rows that reach a query."""
     sites = study.model.shape.sites("pattern")
-    example = _typical(study, sites)
+    example = typical_episode(study, sites)
     real, fitted = study.capture(example, sites, trim=False).activations, formulas.by_layer(formulas.scene(example))
     views, tables = {}, {}
     for head in heads[:_MOST_HEADS]:
@@ -63,6 +63,7 @@ def pattern_figures(
             if surveyed.importance[head].any()
             else np.arange(1)
         )
+        is_cropped = surveyed.importance[head].count_nonzero() > _MOST_POSITIONS
         n_sources = dests[-1] + 1 if study.model.shape.causal else study.layout.n_positions
         dest, source = (grid.ravel() for grid in np.meshgrid(dests, np.arange(n_sources), indexing="ij"))
         patterns = {"the model": real[Site("pattern", head.layer)].cpu(), "the formula": fitted[head.layer]}
@@ -77,7 +78,8 @@ def pattern_figures(
         views[str(head)] = Chart(
             kind="heatmap",
             title=f"The pattern of {head}, and its formula's",
-            caption="On one held-out episode. The formula's is computed from the inputs, without the model.",
+            caption="On one held-out episode. The formula's is computed from the inputs, without the model."
+            + (f" Only the first {_MOST_POSITIONS} rows are shown." if is_cropped else ""),
             source=str(head),
             metrics=("attention",),
             value_title="attention",
@@ -87,7 +89,7 @@ def pattern_figures(
     return views, tables
 
 
-def _typical(study: Study, sites: Sequence[Site]) -> Episodes:
+def typical_episode(study: Study, sites: Sequence[Site]) -> Episodes:
     """The middle one of a few, by how sharp attention is. The first might be one token over and over."""
     few = study.examples[:_FEW]
     patterns = study.capture(few, sites, trim=False).activations.values()

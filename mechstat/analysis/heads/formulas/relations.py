@@ -79,7 +79,7 @@ def gathered_by(head: Head, relations: Sequence[Relation], linear: bool) -> Iter
         name = f"{head}_{relation.name}"
         what = f"the {'total' if linear else 'mean'} {relation.name} that {head} gathered"
         yield Relation(name, f"points by {what} there", relation.compute, via=head)
-        yield Relation(f"dest_{name}", "", relation.compute, f"times {what} for itself", via=head)
+        yield Relation(f"dest_{name}", "", relation.compute, f"times {what} here", via=head)
 
 
 def _source(function: Callable[[Scene], Tensor]) -> Callable[[Scene], Values]:
@@ -131,7 +131,7 @@ def _of_tokens(form: Tokens) -> Iterator[Relation]:
     for token in range(form.vocab) if form.vocab <= _MOST_SYMBOLS else ():
         is_token = partial(_is_token, token)
         yield Relation(f"token_{token}", f"token {token}", _source(is_token))
-        yield Relation(f"from_token_{token}", "", _dest(is_token), f"from token {token}")
+        yield Relation(f"from_token_{token}", "", _dest(is_token), f"if this is token {token}")
 
 
 def run_of_matches(name: str, favoured: Collection[str]) -> tuple[str, list[str]]:
@@ -154,19 +154,19 @@ def _match(of_dest: int, of_source: int, scene: Scene) -> Values:
 
 
 def _of_points() -> Iterator[Relation]:
-    yield Relation("dot", "points like its own", lambda s: s.x @ s.x.mT)
-    yield Relation("centred_dot", "points like its own, about the context's mean", _centred_dot, gathered=True)
-    yield Relation("cosine", "points in its own direction", _cosine)
+    yield Relation("dot", "points like this one", lambda s: s.x @ s.x.mT)
+    yield Relation("centred_dot", "points like this one after centring", _centred_dot, gathered=True)
+    yield Relation("cosine", "points in the direction of this one", _cosine)
     yield Relation("log_norm", "points far from the origin", _source(lambda s: s.log_norm))
     yield Relation("squared_norm", "points very far from the origin", _source(lambda s: s.x.square().sum(-1)))
-    yield Relation("log_norm_gap", "points whose norm is unlike its own", _log_norm_gap)
+    yield Relation("log_norm_gap", "points whose norm is unlike this one's", _log_norm_gap)
     yield Relation(
         "centred_squared_norm",
         "points far from the context's mean",
         _source(lambda s: s.centred.square().sum(-1)),
         gathered=True,
     )
-    yield Relation("dest_log_norm", "", _dest(lambda s: s.log_norm), "more so the larger its own norm")
+    yield Relation("dest_log_norm", "", _dest(lambda s: s.log_norm), "more so the larger this point is")
 
 
 def _centred_dot(scene: Scene) -> Values:
@@ -186,16 +186,18 @@ def _log_norm_gap(scene: Scene) -> Values:
 
 def _of_the_query() -> Iterator[Relation]:
     yield Relation("query", "the query", _source(lambda s: s.among("query")), positional=True)
-    yield Relation("context", "the context", _source(lambda s: s.among("context")), "in the context", opposite="query")
-    yield Relation("from_query", "", _dest(lambda s: s.among("query")), "from the query")
-    yield Relation("from_context", "", _dest(lambda s: s.among("context")), "from the context")
+    yield Relation(
+        "context", "the context", _source(lambda s: s.among("context")), "only in the context", opposite="query"
+    )
+    yield Relation("from_query", "", _dest(lambda s: s.among("query")), "if this is the query")
+    yield Relation("from_context", "", _dest(lambda s: s.among("context")), "if this is in the context")
 
 
 def _of_labels(form: Labelled) -> Iterator[Relation]:
-    yield Relation("same_label", "examples of its own class", lambda s: s.labels @ s.labels.mT)
+    yield Relation("same_label", "examples of this one's class", lambda s: s.labels @ s.labels.mT)
     if form.n_classes == 2:
         yield Relation("label", "class 1 relative to class 0", _source(lambda s: s.sign), "signed by their label")
-        yield Relation("dest_label", "", _dest(lambda s: s.sign), "signed by its own label")
+        yield Relation("dest_label", "", _dest(lambda s: s.sign), "signed by this example's label")
     elif form.n_classes <= _MOST_SYMBOLS:
         for label in range(form.n_classes):
             yield Relation(f"label_{label}", f"class {label}", _source(partial(_has_label, label)), f"in class {label}")
@@ -208,14 +210,14 @@ def _has_label(label: int, scene: Scene) -> Tensor:
 def _of_responses() -> Iterator[Relation]:
     yield Relation(
         "whitened_dot",
-        "points like its own, once whitened",
+        "points like this one after whitening",
         lambda s: s.between_positions(s.whitened_dots),
         gathered=True,
         stand_in=True,
     )
     yield Relation("y", "large responses", _source(lambda s: s.y), "weighted by their response")
     yield Relation("squared_y", "responses far from zero", _source(lambda s: s.y.square()))
-    yield Relation("dest_y", "", _dest(lambda s: s.y), "weighted by its own response")
+    yield Relation("dest_y", "", _dest(lambda s: s.y), "weighted by this point's response")
     yield Relation(
         "residual",
         "surprisingly large responses",
@@ -227,7 +229,7 @@ def _of_responses() -> Iterator[Relation]:
 
 
 def _of_roles() -> Iterator[Relation]:
-    yield Relation("y_token", "y tokens", _source(lambda s: s.among("y")), "among y tokens")
-    yield Relation("x_token", "x tokens", _source(lambda s: ~s.among("y")), "among x tokens", opposite="y_token")
-    yield Relation("from_y", "", _dest(lambda s: s.among("y")), "from y tokens")
-    yield Relation("from_x", "", _dest(lambda s: ~s.among("y")), "from x tokens")
+    yield Relation("y_token", "y tokens", _source(lambda s: s.among("y")), "only y tokens")
+    yield Relation("x_token", "x tokens", _source(lambda s: ~s.among("y")), "only x tokens", opposite="y_token")
+    yield Relation("from_y", "", _dest(lambda s: s.among("y")), "if this is a y token")
+    yield Relation("from_x", "", _dest(lambda s: ~s.among("y")), "if this is an x token")

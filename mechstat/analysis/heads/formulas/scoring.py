@@ -64,8 +64,7 @@ class Scoring:
         self.curve = Tally(study, [{"terms": count} for count in range(longest + 1)])
 
     @torch.no_grad()
-    def run(self, mlps: Mlps, n_for_curve: int) -> None:
-        """The curve takes a run for each point, so it may have only the first `n_for_curve` episodes or so."""
+    def run(self, mlps: Mlps) -> None:
         study, shape = self._study, self._study.model.shape
         sites = [*shape.sites("pattern"), *(shape.sites("v") if self._maps else ()), *mlps.sites]
         for chunk in study.sample:
@@ -75,15 +74,15 @@ class Scoring:
             self._add_patterns(chunk, base, patterns, even)
             self._add_costs(chunk, base, edits, evened)
             baseline = self._distance(base, evened)
-            whole = (self._distance(base, edits) if self._formulas.by_head else baseline)[None]
-            self.tally.against(chunk, _FAITHFULNESS, whole, baseline, self._surveyed.negligible, self._of_model)
-            if chunk.span.start < n_for_curve:
-                shorter = [self._distance(base, each.edits(scene)) for each in self._shorter]
-                curve = torch.stack([baseline, *shorter, whole[0]] if self._formulas.by_head else [baseline])
-                self.curve.against(chunk, _FAITHFULNESS, curve, baseline, self._surveyed.negligible)
+            shorter = [self._distance(base, each.edits(scene)) for each in self._shorter]
+            curve = torch.stack(
+                [baseline, *shorter, self._distance(base, edits)] if self._formulas.by_head else [baseline]
+            )
+            self.curve.against(chunk, _FAITHFULNESS, curve, baseline, self._surveyed.negligible)
+            self.tally.against(chunk, _FAITHFULNESS, curve[-1:], baseline, self._surveyed.negligible, self._of_model)
             if self._surveyed.sinks:
                 lower = self._distance(base, {**evened, **removing(self._surveyed.sinks, self._surveyed.means)})
-                self.tally.against(chunk, _WITHOUT_SINKS, whole, lower, self._surveyed.negligible, self._of_model)
+                self.tally.against(chunk, _WITHOUT_SINKS, curve[-1:], lower, self._surveyed.negligible, self._of_model)
             if self._maps:
                 computed = values.compute(self._maps, scene, patterns)
                 self._add_values(chunk, base, computed.values, patterns)

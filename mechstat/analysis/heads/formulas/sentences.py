@@ -15,7 +15,7 @@ from mechstat.results.text import listed
 
 # Doing what a sentence says must save this share of what the whole formula saves over even attention.
 _ENOUGH = 0.5
-_MOST_PHRASES = 3
+_MOST_PHRASES, _MOST_QUALIFIED = 3, 1
 _MORE_SO = "more so"
 # A coefficient that leaves other sources no attention to speak of.
 _SHARP = 30.0
@@ -61,6 +61,8 @@ def candidates(formula: Formula, scene: Scene) -> Iterator[Sentence]:
         part = formula.only([index for phrase in (*sought, *avoided) for index in phrase.indices])
         if {phrase.subject for phrase in sought} & {phrase.subject for phrase in avoided}:
             return  # it would seem to contradict itself
+        if sum(phrase.words != phrase.subject for phrase in phrases[:count]) > _MOST_QUALIFIED:
+            return  # the formula itself is then easier to read
         if scene.mixing.linear:
             yield Sentence(_signed(sought, avoided), part)
         elif sought and all(_picks_out(term, scene) for term in part.terms):
@@ -98,7 +100,9 @@ def _phrases(formula: Formula) -> Iterator[Phrase]:
             indices = list(pair)
             parts = [part.replace(_MORE_SO, "less so") for part in _in_words(terms[pair[1]])]
         worded.update(indices)
-        yield Phrase(", ".join(parts), indices, signs[indices[0]], parts[0])
+        subject, *conditions = parts
+        words = f"{subject} ({', '.join(conditions)})" if conditions else subject
+        yield Phrase(words, indices, signs[indices[0]], subject)
 
 
 def _weakenings(formula: Formula) -> Iterator[tuple[int, int]]:
@@ -139,5 +143,4 @@ def _signed(sought: Sequence[Phrase], avoided: Sequence[Phrase]) -> str:
 
 
 def _listed(phrases: Sequence[Phrase]) -> str:
-    words = [phrase.words for phrase in phrases]
-    return "; and ".join(words) if any("," in each for each in words) else listed(words)
+    return listed([phrase.words for phrase in phrases])

@@ -1,0 +1,75 @@
+"""The first screen's three numbers."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pandas as pd
+
+from mechstat.analysis.behaviour.adequacy import FITS
+from mechstat.core.task import Task
+from mechstat.reporting.sections.section import Results, rows_of
+from mechstat.results.doubts import marked
+from mechstat.results.result import Result
+from mechstat.results.text import first_value
+
+
+class Number(NamedTuple):
+    title: str
+    value: str
+    interval: str
+    meaning: str
+    #: The section that has its evidence.
+    anchor: str
+
+
+def has_program(results: Results) -> bool:
+    """Whether one was found that may stand for the model."""
+    if "decompile" not in results:
+        return False
+    return results["decompile"].meta["has_learned"] and results["decompile"].value("explained") >= FITS
+
+
+def numbers(results: Results, task: Task) -> list[Number]:
+    others = _of_the_program(results["decompile"]) if has_program(results) else _of_other_accounts(results)
+    return [*_from_bayes(results, task), *others]
+
+
+def _from_bayes(results: Results, task: Task) -> Iterator[Number]:
+    if "compare" not in results or (rows := rows_of(results["compare"], "distance", estimator="bayes")).empty:
+        return
+    meaning = f"Its distance from Bayes, in {task.output.unit}."
+    if "evaluate" in results:
+        is_classifier = not rows_of(results["evaluate"], "accuracy").empty
+        metric, style = ("accuracy", ".1%") if is_classifier else ("loss", ".3g")
+        own, best = (results["evaluate"].value(metric, predictor=name) for name in ("model", "bayes"))
+        meaning += f" Its {metric} is {own:{style}}, and Bayes's {best:{style}}."
+    yield Number("How near Bayes is the model?", *_split(results["compare"], rows, False), meaning, "estimators")
+
+
+def _of_the_program(result: Result) -> Iterator[Number]:
+    meaning = "Of the model's output. 0% is the best constant answer, and 100% is the model's own."
+    shown = _split(result, rows_of(result, "explained"), True)
+    yield Number("How much does the program explain?", *shown, meaning, "program")
+    meaning = "Swap a line and its heads in from another episode: the program predicts this much of the change."
+    shown = _split(result, rows_of(result, "interchange"), True)
+    yield Number("How much of its insides?", *shown, meaning, "program")
+
+
+def _of_other_accounts(results: Results) -> Iterator[Number]:
+    if "identify" in results and (best := results["identify"].meta["best"]):
+        shown = _split(results["identify"], rows_of(results["identify"], "explained", family=best), True)
+        meaning = "Of the model's output. 0% is the best constant answer, and 100% is the model's own."
+        yield Number("How much does a known algorithm explain?", *shown, meaning, "algorithm")
+    if "explain" in results and results["explain"].meta["has_program"]:
+        result = results["explain"]
+        rows = rows_of(result, "faithfulness_without_sinks")
+        rows = rows_of(result, "faithfulness") if rows.empty else rows
+        if not math.isnan(rows["value"].iloc[0]):
+            meaning = "Of what attention does for the output. 0% is even attention. The MLPs stay real."
+            yield Number("How much do the heads' formulas explain?", *_split(result, rows, True), meaning, "formulas")
+
+
+def _split(result: Result, rows: pd.DataFrame, percent: bool) -> tuple[str, str]:
+    value, _, interval = marked(first_value(rows, percent), result.data.get("doubtful")).partition(" ")
+    return value, interval
