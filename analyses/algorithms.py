@@ -4,7 +4,6 @@ Name some models to make only their rows of the first table.
 """
 
 import sys
-import time
 
 import pandas as pd
 from common import fill, fill_rows, markdown
@@ -16,10 +15,15 @@ BY_DEPTH = ("regression-5-10", "regression-10", "regression-20-long")
 
 
 def verdict(name: str) -> dict[str, object]:
-    model, began = mechstat.load(name), time.process_time()
-    result = mechstat.identify(model, model.task)
-    seconds = round(time.process_time() - began)
-    return {"Model": f"`{name}`", "Verdict": result.meta["verdicts"][0], "CPU seconds": seconds}
+    result = mechstat.identify(mechstat.load(name))
+    best, opening = result.meta["best"], result.meta["verdicts"][0].partition(", explaining")[0]
+    return {
+        "Model": f"`{name}`",
+        "Nearest family": opening.removeprefix("Nearest to ") if best else "None fits",
+        "`explained`": f"{result.value('explained', family=best):.3f}" if best else "",
+        "Tied with": result.data["verdicts"]["tied"].item(),
+        "`context`": f"{result.value('context'):.2f}",
+    }
 
 
 def share(explained: float) -> str:

@@ -24,7 +24,7 @@ def fill(name: str, text: str) -> None:
     between = re.compile(f"(?<=<!-- {re.escape(name)} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     pages = [
         page
-        for page in (HERE.parent / "README.md", *(HERE.parent / "docs").rglob("*.md"))
+        for page in (HERE.parent / "README.md", HERE / "listings.md", *(HERE.parent / "docs").rglob("*.md"))
         if between.search(page.read_text("utf-8"))
     ]
     if not pages:

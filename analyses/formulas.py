@@ -5,7 +5,6 @@ Name some bundled models to rebuild only their formulas.
 
 import sys
 import time
-from itertools import pairwise
 
 import pandas as pd
 import torch
@@ -32,11 +31,6 @@ def formulas(name: str, seed: int) -> dict[str, object]:
     seconds, roles = time.process_time() - began, result.data["heads"]["role"]
     if (name, seed) in PRINTED:
         fill(f"formulas {name} {seed}", f"```text\n{result.meta['summary']}\n```")
-    if (name, seed) == PRINTED[0]:
-        lines = result.meta["summary"].splitlines()
-        heads = [line for line, after in pairwise(lines) if line.startswith("L") and after.startswith("L")]
-        proof = next(line for line in lines if line.startswith("With every pattern"))
-        fill("short formulas", "\n".join(["```text", *heads[:3], "…", proof, "```"]))
     measures = result.table.set_index("metric")[["value", "low", "high"]]
     by_head = result.table.query("metric != 'coefficient'").pivot_table("value", ["layer", "head"], "metric")
     with_formulas = by_head.loc[result.data["heads"].query("formula != ''").set_index(["layer", "head"]).index]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from small import QUICK_SEARCH
+from small import quicken
 
 torch.set_num_threads(1)
 
@@ -20,15 +20,7 @@ def reference():
 
 @pytest.fixture
 def quick_fits(monkeypatch):
-    monkeypatch.setattr("mechstat.analysis.readout.translators._ITERATIONS", 3)
-    monkeypatch.setattr("mechstat.analysis.readout.translators._ROWS", 256)
-    monkeypatch.setattr("mechstat.analysis.heads.explain._MOST_EPISODES", 32)
-    monkeypatch.setattr("mechstat.analysis.heads.formulas.estimation._STEPS", 1)
-    monkeypatch.setattr("mechstat.analysis.heads.formulas.values._STEPS", 2)
-    monkeypatch.setattr("mechstat.analysis.circuits.budget._MOST_PAIRS", 16)
-    monkeypatch.setattr("mechstat.analysis.circuits.budget._STEPS", 10)
-    monkeypatch.setattr("mechstat.analysis.decompile.decompile.SearchSettings", lambda: QUICK_SEARCH)
-    monkeypatch.setattr("mechstat.reporting.sections.program.SMALL_SEARCH", QUICK_SEARCH)
+    quicken(monkeypatch)
 
 
 @pytest.fixture

@@ -39,6 +39,19 @@ QUICK_SEARCH = SearchSettings(
 )
 
 
+def quicken(monkeypatch):
+    """Every fit gets few steps and few episodes."""
+    monkeypatch.setattr("mechstat.analysis.readout.translators._ITERATIONS", 3)
+    monkeypatch.setattr("mechstat.analysis.readout.translators._ROWS", 256)
+    monkeypatch.setattr("mechstat.analysis.heads.explain._MOST_EPISODES", 32)
+    monkeypatch.setattr("mechstat.analysis.heads.formulas.estimation._STEPS", 1)
+    monkeypatch.setattr("mechstat.analysis.heads.formulas.values._STEPS", 2)
+    monkeypatch.setattr("mechstat.analysis.circuits.budget._MOST_PAIRS", 16)
+    monkeypatch.setattr("mechstat.analysis.circuits.budget._STEPS", 10)
+    monkeypatch.setattr("mechstat.analysis.decompile.decompile.SearchSettings", lambda: QUICK_SEARCH)
+    monkeypatch.setattr("mechstat.reporting.sections.program.SMALL_SEARCH", QUICK_SEARCH)
+
+
 def small_model(task, norm_placement="pre", seed=0, **fields):
     direction = "bidirectional" if task.form.n_queries == 1 else "causal"
     config = {"n_layers": 2, "d_model": 8, "n_heads": 2, "d_head": 4, "d_mlp": 16, "act_fn": "gelu"}

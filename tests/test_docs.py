@@ -30,6 +30,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
     if page.name == "language-models.md":
         request.getfixturevalue("distilgpt2")
         assert len(examples(page)[0].splitlines()) <= 20
+    if page.name not in ("programs.md", "tutorial.md"):  # whose numbers are checked below
+        request.getfixturevalue("quick_fits")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("plotly.graph_objects.Figure.show", lambda figure: None)
     namespace = {"__name__": "__main__"}
@@ -42,6 +44,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
         assert misbound.value("explained") == pytest.approx(proof.value("explained"))
         assert misbound.value("interchange") < proof.value("interchange") - 0.5
         assert "doesn't fit" in shifted.meta["verdicts"][0]
+    if page.name == "tutorial.md":
+        assert namespace["result"].value("interchange") > 0.99
+        assert namespace["before"].value("explained") < 0.5 < 0.99 < namespace["after"].value("explained")
     if page.name == "own-task.md":
         assert len(examples(page)[0].splitlines()) <= 30
         assert (tmp_path / "poisson.html").exists()

@@ -41,7 +41,7 @@ CASES = {
     "doesn't pick": lambda m: mechstat.evaluate(m, TASK, queries=3),
     "one number per episode": lambda m: mechstat.evaluate(m, TASK, by="mu"),
     "not its class": lambda m: mechstat.evaluate(m, tasks.MeanShift),
-    "A task is needed": lambda m: mechstat.evaluate(m, None),
+    "A task is needed": lambda m: mechstat.evaluate(TASK.bayes, None),
     "mechstat.load or mechstat.wrap": lambda m: mechstat.evaluate(torch.nn.Linear(1, 1), TASK),
     "returned shape": lambda m: mechstat.compare(m, TASK, {"flat": lambda e: torch.zeros(len(e))}),
     "5 counterfactuals for 3": lambda m: mechstat.patch(m, TASK, TASK.sample(5), episodes=TASK.sample(3)),

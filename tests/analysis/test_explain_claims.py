@@ -265,7 +265,7 @@ def test_a_large_vocabulary_is_explained():
     model.blocks[0].attn.W_O.data *= 10
     model.unembed.W_U.data *= 5
     result = mechstat.explain(model, task, 1, n=16)
-    assert set(result.data["heads"]["reads"]) == {"its token"}
+    assert set(result.data["heads"]["reads"]) == {"their tokens"}
     assert result.table.query("metric == 'value_explained'")["value"].min() > 0.99
 
 
@@ -284,9 +284,9 @@ def test_terms_that_act_together_are_worded_together(coefficients, words):
 
 def test_no_sentence_both_seeks_and_avoids_one_thing():
     weakened = worded("variance", {"query * dest_log_norm": -3, "query": 6})
-    assert weakened == ["attends to the query, less so the larger its own norm"]
+    assert weakened == ["attends to the query (less so the larger this point is)"]
     opposed = worded("regression", {"cosine * y_token": 6, "cosine * from_y": -4})
-    assert opposed == ["attends to points in its own direction, among y tokens"]
+    assert opposed == ["attends to points in the direction of this one (only y tokens)"]
 
 
 def worded(task_name, coefficients):

@@ -179,8 +179,10 @@ def test_doubts_at_an_earlier_snapshot_reach_the_curves_and_their_crossing(runs)
 
     found = across(doubted_at_first, runs["folder"][0], snapshots=[0, 6])
     assert found.meta["model"] == mechstat.load(runs["folder"][0]).meta["name"]
+    assert repr(found).count("]*") == 1
+    assert "rests on are in doubt" in repr(crossing(found, "loss", 1))
     for result in (found, crossing(found, "loss", 1)):
-        assert "At earlier snapshots, some intervals are in doubt" in repr(result)
+        assert any("At earlier snapshots, some intervals are in doubt" in note for note in result.meta["notes"])
         assert result.data["doubtful"][["step", "seed"]].to_numpy().tolist() == [[0, "0"]]
 
 

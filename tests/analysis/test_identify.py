@@ -225,7 +225,8 @@ def test_where_the_leaders_disagree_most_the_verdict_can_fail():
     families = [Family("plain", PAIRS.bayes), Family("rare", rare, size=(0, 1))]
     result = mechstat.identify(partial(rare, size=0.4), PAIRS, families, n=512)
     assert result.meta["best"] == "plain"
-    assert "the verdict fails: rare is nearer" in result.meta["verdicts"][0]
+    assert "rare is nearer than plain" in result.meta["verdicts"][0]
+    assert result.plot("disagreement").data[0].x[0] < 0
     assert result.data["disagreement"]["high"].item() < 0
 
 

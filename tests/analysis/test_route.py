@@ -47,7 +47,7 @@ def test_an_edge_into_the_output_has_the_sign_of_its_direct_patch():
     model, heads = small_model(task, seed=3), [(layer, head) for layer in (0, 1) for head in (0, 1)]
     edges = [(f"L{layer}H{head}", "output") for layer, head in heads]
     circuit = mechstat.find_circuit(model, task, "resample_chain", method="exact", edges=edges, n=256).data["circuit"]
-    direct = mechstat.path_patch(model, task, "resample_chain", receiver="output", n=256)
+    direct = mechstat.path_patch(model, task, "resample_chain", n=256)
     expected = [np.sign(direct.value("recovered", layer=layer, head=head)) for layer, head in heads]
     assert circuit["sign"].tolist() == expected
     assert set(expected) == {-1, 1}

@@ -58,7 +58,7 @@ def test_what_counts_as_probabilities(row, expected):
 def test_explain_finds_a_wrapped_modules_weights_as_they_are(wrapped):
     result = mechstat.explain(wrapped, Noise(), n=16)
     assert result.data["heads"]["formula"].tolist() == ["1.0 dot"]
-    assert result.data["heads"]["description"].tolist() == ["adds weight to points like its own"]
+    assert result.data["heads"]["description"].tolist() == ["adds weight to points like this one"]
     assert result.value("faithfulness") == pytest.approx(1, abs=1e-4)
     assert any("no softmax" in note for note in result.meta["notes"])
 

@@ -12,6 +12,7 @@ import mechstat
 from mechstat import MechstatError
 from mechstat.cli import main
 from mechstat.core.descriptions import description_of
+from mechstat.reporting.sections import circuit, limits
 
 pytestmark = pytest.mark.usefixtures("quick_fits")
 
@@ -29,12 +30,68 @@ def smoother_page(tmp_path_factory):
 def test_the_answers_name_the_planted_algorithm_and_head(smoother_page):
     text = text_of(smoother_page.read_text("utf-8"))
     assert "Nearest to kernel with bandwidth 5.66" in text
-    assert "L0H1 attends to points like its own, and avoids the query." in text
-    assert "2 of its 17 connections carry the effect of flip_labels (the same points" in text
+    assert "L0H1 attends to points like this one, and avoids the query." in text
+    assert "2 of its 17 edges carry the effect of flip_labels (the same points" in text
     assert "The nearest estimator is kernel_scaled" in text
-    assert "At blocks.0.hook_resid_post, where" in text
+    assert "readable at blocks.0.hook_resid_post, where" in text
     assert "the effect of flip_labels are L0H1 at 1." in text
     assert "its weights were set by hand" in text
+
+
+def first_screen(page):
+    return text_of(page.read_text("utf-8").partition("<section")[0])
+
+
+def test_the_page_opens_with_the_program_and_three_numbers_that_its_own_file_earns(smoother_page):
+    page, model = smoother_page.read_text("utf-8"), mechstat.load("kernel-smoother")
+    text = base64.b64decode(re.search(r'program.txt" href="[^,]+,([^"]+)', page)[1]).decode()
+    proof = mechstat.verify(model, model.task, text, n=256, seed=2)
+    distance, explained, interchange = map(float, re.findall(r"<strong>([\d.]+)%?</strong>", page))
+    assert [explained, interchange] == pytest.approx(
+        [100 * proof.value(m) for m in ("explained", "interchange")], abs=0.1
+    )
+    assert distance == pytest.approx(
+        mechstat.compare(model, n=512, seed=2).value("distance", estimator="bayes"), abs=0.005
+    )
+    assert 'heads="L0H1")' in html.unescape(first_screen(smoother_page))
+    assert "It was a smaller one than mechstat.decompile runs" in first_screen(smoother_page)
+    comments = re.findall('class="comment">([^<]*)', page)
+    assert len(comments) == len(re.findall(r"^\w.* = ", text, re.M))
+    assert all(comments)
+
+
+def test_the_page_says_on_which_monitor_the_explanation_stops(tmp_path):
+    model = mechstat.load("kernel-smoother")
+    model.meta["recipe"] = {"monitors": {"mild": {"shift_std": 0.1}, "bad": {"dim": 3}}}
+    page = mechstat.report(model, out=tmp_path / "page.html", n=256, sections=["program", "limits"])
+    assert "At shift_std=0.1 the program holds, giving" in first_screen(page)
+    assert "The monitor bad is left out" in text_of(page.read_text("utf-8"))
+
+    model.meta["recipe"] = {"monitors": {"far": {"shift_std": 9.0}}}
+
+    def only_near(episodes):
+        return model.predict(episodes) * (episodes.inputs["context_x"].std() < 2)
+
+    result = limits._on_monitors({"program": only_near, "formulas": model.predict}, model, model.task, 64, 0, [0])
+    assert list(limits.SECTION.answer({"monitors": result}, model.task))[:2] == [
+        "At shift_std=9.0 the program no longer holds, giving no more than a constant does.",
+        "At shift_std=9.0 the formulas hold, giving 100% of the model's output.",
+    ]
+
+
+def test_the_circuit_names_a_needed_head_that_its_counterfactual_leaves_out():
+    model = mechstat.load("mean-shift")
+    edges = [("embedding", "L1H2.v"), ("L1H2", "output")]
+    results = {
+        "find_circuit": mechstat.find_circuit(
+            model, counterfactual="flip_labels", method="attribution", edges=edges, n=8
+        ),
+        "ablate": mechstat.ablate(model, n=256, n_mean=32),
+    }
+    named = re.findall(r"L\dH\d", list(circuit.SECTION.answer(results, model.task))[-1])
+    harms = results["ablate"].table.query("metric == 'loss_change'").sort_values("value", ascending=False)
+    ranked = [f"L{layer}H{head}" for layer, head in zip(harms["layer"], harms["head"], strict=True)]
+    assert named and named == [name for name in ranked if name != "L1H2"][: len(named)]
 
 
 def test_a_sections_csv_is_the_analysis_table(smoother_page):
@@ -107,7 +164,10 @@ def test_bad_requests_are_refused_before_any_work(tmp_path, monkeypatch):
 def test_random_weights_get_no_algorithm_and_no_prior(tmp_path):
     page = mechstat.report(small_model(TASKS["markov"]), out=tmp_path / "page.html", n=64).read_text("utf-8")
     answers = " ".join(re.findall('<dd>[^<]*|class="answer">[^<]*', page))
-    assert answers.count("None fits") == 3
+    assert answers.count("None fits") == 2
+    assert "No known algorithm gives its output." in answers
+    assert "read no algorithm into this program" in first_screen(tmp_path / "page.html")
+    assert "gather(" not in first_screen(tmp_path / "page.html")
     assert "no algorithm to explain" in answers
     assert "nearest to Bayes with a prior" not in answers
 

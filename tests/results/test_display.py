@@ -29,7 +29,7 @@ def test_evaluate_opens_with_its_answer_and_has_a_row_for_each_predictor():
     assert heading.startswith("evaluate of bayes")
     assert answer.startswith("The model's accuracy is")
     assert f"against {accuracy:.1%} for Bayes" in answer
-    (row,) = (line for line in lines if line.startswith("oracle") and "[" in line and "-" not in line)
+    row = next(line for line in lines if line.startswith("oracle"))
     assert float(row.split()[1]) == pytest.approx(result.value("loss", predictor="oracle"), abs=0.01)
     assert len(lines) < len(result.table)
     assert max(map(len, lines[1:-1])) <= 120

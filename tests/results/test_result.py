@@ -164,6 +164,8 @@ def test_one_outlier_does_not_flatten_a_scatter(result):
 
 def test_help_is_short_and_explains_the_shared_arguments():
     text = pydoc.plain(pydoc.render_doc(mechstat.logit_lens))
-    assert "logit_lens(model, task, reference=None, *, n=None, seed=0, episodes=None, queries=None, by=None)" in text
+    assert (
+        "logit_lens(model, task=None, reference=None, *, n=None, seed=0, episodes=None, queries=None, by=None)" in text
+    )
     assert "queries: Which of an episode's queries to pool" in text
     assert len(repr(mechstat.load("markov-1-3")).splitlines()) <= 4

@@ -43,6 +43,8 @@ def crossing(result: Result, metric: str, level: float, *, along: str = "step") 
     if found["value"].isna().any():
         notes.append(f"Where {along} is NaN, {metric} doesn't cross {level:g}, or not on every seed.")
     data = {"doubtful": result.data["doubtful"]} if "doubtful" in result.data else {}
+    if data:
+        notes.append("Some intervals of the result that this rests on are in doubt. data['doubtful'] lists them.")
     meta: dict[str, Any] = {key: result.meta[key] for key in ("model", "task", "n", "seeds") if key in result.meta}
     meta |= {"analysis": "crossing", "metric": metric, "level": float(level), "along": along}
     chart = Chart(

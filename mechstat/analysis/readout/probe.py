@@ -115,6 +115,7 @@ def probe(
             fitted[key] = Probe(study.model, probe_key.space, weight, bias)
     table, names = tally.table(), list(statistics)
     views, data = simplex.figure(table)
+    answer = " ".join(filter(None, (highest(table, metric) for metric in ("r2", "r2_untrained"))))
     chart = _chart("Linear probes" if several else f"Probing for {names[0]}", walk.spaces)
     return study.result(
         table,
@@ -122,7 +123,7 @@ def probe(
         data,
         fitted=fitted,
         statistic=names if several else names[0],
-        answer=highest(table, "r2"),
+        answer=answer,
     )
 
 
