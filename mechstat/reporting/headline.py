@@ -51,9 +51,9 @@ def _of_the_program(result: Result) -> Iterator[Number]:
     meaning = "Of the model's output. 0% is the best constant answer, and 100% is the model's own."
     shown = _split(result, rows_of(result, "explained"), True)
     yield Number("How much does the program explain?", *shown, meaning, "program")
-    meaning = "Swap a line and its heads in from another episode: the program predicts this much of the change."
+    meaning = "Give heads their output on another episode: the program predicts this much of what then changes."
     shown = _split(result, rows_of(result, "interchange"), True)
-    yield Number("How much of its insides?", *shown, meaning, "program")
+    yield Number("How much of the insides does it match?", *shown, meaning, "program")
 
 
 def _of_other_accounts(results: Results) -> Iterator[Number]:

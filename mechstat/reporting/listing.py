@@ -10,6 +10,7 @@ import torch
 from mechstat.analysis.decompile import proof
 from mechstat.analysis.decompile.patterns import weights_of
 from mechstat.analysis.decompile.units import units_of
+from mechstat.analysis.decompile.wording import WORSE_THAN_EVEN
 from mechstat.core.outputs import Output
 from mechstat.programs.latex import latex_source
 from mechstat.programs.listing import OUTPUT, Gather, Line, Listing
@@ -48,6 +49,7 @@ def program_view(result: Result, example: Example) -> dict[str, Any]:
             "names": ", ".join(line.names),
             "code": definition(line),
             "comment": _comment(line),
+            "is_astray": line in units and _is_astray(result, units[line]),
             "is_gather": isinstance(line, Gather),
             "proof": marked(_proof(result, line, units), result.data.get("doubtful")),
             "values": _values(line, run, example),
@@ -104,6 +106,10 @@ def _by_form(line: Line, output: Output) -> str:
     return f"a sum of terms in {read}" if is_sum else f"a function of {read}"
 
 
+def _is_astray(result: Result, unit: str) -> bool:
+    return bool((rows_of(result, proof.PATTERN.name, unit=unit)["value"] < WORSE_THAN_EVEN).any())
+
+
 def _proof(result: Result, line: Line, units: dict[Gather, str]) -> str:
     if line.names == (OUTPUT,):
         return f"It gives {first_value(rows_of(result, proof.EXPLAINED.name), percent=True)} of the model's output."
@@ -121,7 +127,7 @@ def _proof_of_unit(result: Result, unit: str) -> Iterator[str]:
         yield f"Swapping this line in the program predicts {first_value(share, percent=True)} of that."
     if len(pattern) and pattern["value"].notna().all():
         explained = first_value(pattern, percent=True)
-        yield f"The line's weights explain {explained} of the real pattern, where even attention explains 0."
+        yield f"The line's weights explain {explained} of the real pattern, where uniform attention explains 0."
 
 
 def _values(line: Line, run: Run, example: Example) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from mechstat.results.result import Result
 
 _REFERENCES = {
     "bayes": "Bayes is the best prediction that can be made from what the model sees.",
-    "oracle": "The oracle also knows each episode's hidden parameters, so no model can match it.",
+    "oracle": "The oracle also knows each episode's hidden parameters, so no model can beat it.",
 }
 _UNITS = {
     "nats": "Distances between predictions are KL divergences, in nats, and 0 means the same.",

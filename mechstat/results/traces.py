@@ -158,8 +158,9 @@ def _value_axis(figure: go.Figure, chart: Chart, table: pd.DataFrame, axis: str)
     if chart.baseline is not None:
         low, high = chart.baseline
         line = {"color": theme.MUTED, "width": 1 if low == high else 0}
+        layer = "above" if low == high else "below"  # or a line of the grid would hide it
         mark = figure.add_vrect if axis == "x" else figure.add_hrect
-        mark(low, high, line=line, fillcolor="rgba(123,135,148,0.15)", layer="below")
+        mark(low, high, line=line, fillcolor="rgba(123,135,148,0.15)", layer=layer)
 
 
 def _dots_axes(figure: go.Figure, chart: Chart, table: pd.DataFrame) -> None:

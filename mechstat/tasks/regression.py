@@ -46,8 +46,8 @@ class _Default(tuple[int, ...]):
 
 
 class Regression(PooledTask):
-    """Predict y = w · x + noise. The weights w are hidden, differ between episodes, and may use only the first few
-    coordinates of x.
+    """Predict y = w · x, plus any noise. The weights w are hidden and differ between episodes. So does how many
+    coordinates of x they use, if the task lists several `active_dims`.
 
     x and the first d coordinates of w are standard normal and the rest zero, with d uniform on `active_dims`
     (by default `dim // 2` and `dim`). Coordinates of x past `live_dims` are zero, for a curriculum. With

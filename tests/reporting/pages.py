@@ -19,9 +19,11 @@ UNTIDY = """() => [...document.querySelectorAll('.js-plotly-plot')].filter(plot 
 CLIPPED = """() => {
     const parts = document.querySelectorAll('figure, svg.main-svg, .box, .line, table, td, dd, p, h1, h2, pre, select');
     const clipped = [...parts].filter(part => !part.closest('.away')).filter(part => {
-        const box = part.getBoundingClientRect(), frame = (part.closest('figure') ?? document.body).getBoundingClientRect();
+        const box = part.getBoundingClientRect();
+        const frame = (part.closest('figure') ?? document.body).getBoundingClientRect();
         const overflows = part instanceof HTMLElement && part.clientWidth && part.scrollWidth > part.clientWidth + 1;
-        return box.width && (box.left < frame.left - 1 || box.right > Math.min(innerWidth, frame.right + 1) || overflows);
+        const sticksOut = box.left < frame.left - 1 || box.right > Math.min(innerWidth, frame.right + 1);
+        return box.width && (sticksOut || overflows);
     }).map(part => part.outerHTML.slice(0, 80));
     const menu = document.getElementById('model'), ruler = document.createElement('canvas').getContext('2d');
     for (const option of menu?.options ?? []) {

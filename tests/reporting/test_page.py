@@ -54,7 +54,7 @@ def test_the_page_opens_with_the_program_and_three_numbers_that_its_own_file_ear
         mechstat.compare(model, n=512, seed=2).value("distance", estimator="bayes"), abs=0.005
     )
     assert 'heads="L0H1")' in html.unescape(first_screen(smoother_page))
-    assert "It was a smaller one than mechstat.decompile runs" in first_screen(smoother_page)
+    assert "a smaller search than mechstat.decompile runs" in first_screen(smoother_page)
     comments = re.findall('class="comment">([^<]*)', page)
     assert len(comments) == len(re.findall(r"^\w.* = ", text, re.M))
     assert all(comments)

@@ -46,8 +46,8 @@ def warnings(pooled: pd.DataFrame, size: int, n_edges: int, wanted: float | None
 
 def scope(counterfactual: str) -> str:
     return (
-        f"A circuit shows only what {counterfactual} changes. It leaves out any part that does the same on both "
-        "episodes, however much the model needs that part."
+        f"A circuit shows only what {counterfactual} changes. It leaves out any part that carries little of that "
+        "change, however much the model needs the part for something else."
     )
 
 

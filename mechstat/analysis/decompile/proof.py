@@ -26,7 +26,11 @@ from mechstat.subject.sites import Site
 EXPLAINED, INTERCHANGE, BY_LAYER = map(share_of_baseline, ("explained", "interchange", "interchange_by_layer"))
 SHARE = share_of_baseline("share")
 EFFECT = Metric("effect", bounds=NON_NEGATIVE, description="How far swapping this unit moves the model's output.")
-MISSED = Metric("missed", bounds=NON_NEGATIVE, description="What is left of that, once the program's change is added.")
+MISSED = Metric(
+    "missed",
+    bounds=NON_NEGATIVE,
+    description="What is left of that, once the program's change is added. It is larger if that change is astray.",
+)
 FROM_BAYES = Metric("distance_from_bayes", bounds=NON_NEGATIVE)
 MODEL_FROM_BAYES = Metric("model_distance_from_bayes", bounds=NON_NEGATIVE)
 PATTERN = share_of_baseline("pattern_explained")

@@ -24,7 +24,7 @@ _MINOR = 0.005
 _MAJOR = 0.05
 # With `interchange` above this, no unit is worth blaming.
 _NEARLY_ALL = 0.99
-_WORSE_THAN_EVEN = -0.05
+WORSE_THAN_EVEN = -0.05
 _MOST_GROUPS_SHOWN = 8
 
 
@@ -77,7 +77,7 @@ def _flaws(scores: Scores, units: Sequence[Unit], blamed: Unit) -> Iterator[str]
     """What a program that fits would otherwise be taken to say of the heads."""
     if left_out := [unit.name for unit in _major(scores, units) if not unit.gathers and unit is not blamed]:
         yield f"It leaves out {listed(left_out)}, with over {_MAJOR:.0%} of all effects{' each' * (len(left_out) > 1)}."
-    if astray := [unit.name for unit in units if scores.value(proof.PATTERN.name, unit.name) < _WORSE_THAN_EVEN]:
+    if astray := [unit.name for unit in units if scores.value(proof.PATTERN.name, unit.name) < WORSE_THAN_EVEN]:
         yield f"Read nothing into where it has {listed(astray)} look: even attention is nearer to the real pattern."
 
 

@@ -1,4 +1,4 @@
-"""Which algorithm does the model run?"""
+"""Which known algorithm gives the model's outputs?"""
 
 import re
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from mechstat.core.descriptions import description_of
 from mechstat.core.task import Task
 from mechstat.reporting.sections.section import Case, Results, Section, Step
 from mechstat.results.result import Result
+from mechstat.results.text import listed
 
 
 def _steps(case: Case) -> Iterator[Step]:
@@ -15,7 +16,8 @@ def _steps(case: Case) -> Iterator[Step]:
         "identify",
         "Each family of algorithms is fitted to the model's output on some episodes, and scored on as many others. "
         "It explains 0 if it is no nearer than a constant, and 1 if it is the model. Each query is also asked in "
-        "another episode's context, to tell learning in context from answering by heart.",
+        "another episode's context, to tell learning in context from answering by heart: a ratio near 0 means by "
+        "heart, and one near 1 or above means from the context. None of this looks inside the model.",
         case.call(identify, cost=4 if case.task.form.n_queries > 32 else 1),
         _views,
     )
@@ -40,6 +42,8 @@ def _answer(results: Results, task: Task) -> Iterator[str]:
     else:
         share = result.value("explained", family=best)
         gives = f"gives {'over 99%' if share > 0.99 else f'{share:.0%}'} of its output"
+        if tied := result.data["verdicts"]["tied"].item():
+            gives += f" (as {'do' if ',' in tied else 'does'} {listed(tied.split(', '))}, on average)"
         if best == "bayes_refitted":
             yield f"Bayes, with its parameters refitted, {gives}{_as_a_clause(description_of(task.bayes))}."
         else:
@@ -53,4 +57,4 @@ def _as_a_clause(sentence: str) -> str:
     return f": {clause}" if clause else ""
 
 
-SECTION = Section("algorithm", "Which algorithm does it run?", ("identify",), _steps, _answer, leads=True)
+SECTION = Section("algorithm", "Which algorithm do its outputs match?", ("identify",), _steps, _answer, leads=True)

@@ -13,7 +13,8 @@ from mechstat.subject.subject import Subject
 def _steps(case: Case) -> Iterator[Step]:
     yield Step(
         "compare",
-        "The distance from each predictor's output to the model's: KL divergence, or squared error.",
+        "The distance from each predictor's output to the model's: KL divergence, or squared error. Nothing is fitted "
+        "here, so an estimator can rank far below the fitted family of the same name.",
         case.call(compare),
         lambda result: ["distance", "correlation", *_scatters(result)],
     )

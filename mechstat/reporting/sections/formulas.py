@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from mechstat.analysis.heads.explain import explain
+from mechstat.analysis.heads.formulas.wording import UNWORDED
 from mechstat.core.task import Task
 from mechstat.reporting.sections.section import Case, Results, Section, Step, named
 from mechstat.results.text import listed
@@ -15,7 +16,8 @@ def _steps(case: Case) -> Iterator[Step]:
     yield Step(
         "explain",
         "A head's attention pattern is written as a formula of its inputs, and the formula is put in its place. "
-        "Faithfulness is 1 if the output is then the model's own, and 0 if it is no nearer than with even attention. "
+        "Faithfulness is 1 if the output is then the model's own, and 0 if it is no nearer than with even (uniform) "
+        "attention. "
         "This is fitted apart from the program, head by head, and the MLPs stay real, so the two can differ.",
         case.call(explain, cost=4),
         named("cost", "curve"),
@@ -29,7 +31,7 @@ def _answer(results: Results, task: Task) -> Iterator[str]:
     result = results["explain"]
     heads = result.data["heads"]
     if result.meta["has_program"]:
-        explained = heads[heads["role"] == "explained"]
+        explained = heads[(heads["role"] == "explained") & ~heads["description"].str.startswith(UNWORDED)]
         sentences = []
         for description, alike in islice(explained.groupby("description", sort=False), _KINDS_NAMED):
             first, *others = (f"L{row['layer']}H{row['head']}" for row in alike.to_dict("records"))

@@ -16,7 +16,12 @@ def _steps(case: Case) -> Iterator[Step]:
         partial(ov_alignment, case.model, case.task, seed=case.seed),
         named("dots"),
     )
-    yield Step("head_scores", "How much attention goes to each kind of target.", case.call(head_scores, cost=16))
+    yield Step(
+        "head_scores",
+        "How much attention goes to each kind of target, from the queries' positions only. At the other positions "
+        "a head may look elsewhere.",
+        case.call(head_scores, cost=16),
+    )
 
 
 SECTION = Section("heads", "What else do the heads show?", ("ov_alignment", "head_scores"), _steps)

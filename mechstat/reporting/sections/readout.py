@@ -21,7 +21,8 @@ def _steps(case: Case) -> Iterator[Step]:
     statistics = list(case.task.statistics())[:_MOST_PROBES] or [""]
     yield Step(
         "probe",
-        "Ridge regression from the stream at the query to a statistic of the episode, on held-out episodes.",
+        "Ridge regression from the stream at the query to a statistic of the episode, on held-out episodes. A "
+        "model can act as an algorithm does without ever holding that algorithm's statistics at the query.",
         case.call(probe, statistics if len(statistics) > 1 else statistics[0], cost=2),
         named("r2", "simplex"),
     )

@@ -37,9 +37,11 @@ def verdict(judgement: Judgement, members: Mapping[str, str], context: Measure, 
     if judgement.ties:
         clauses.append(f"on average, tied with {listed(judgement.ties)}")
     for name in [name for name in measures if name not in (best, *judgement.ties, *unlike)][:1]:
-        than = "" if best == judgement.nearest else f" than {judgement.nearest}"
+        than = "" if best == judgement.nearest else f" than the nearest of these, {judgement.nearest},"
         clauses.append(f"{name} is further{than} by {with_interval(*measures[name]['gap'][:3])}")
-    return " ".join([f"{'; '.join(clauses)}.", *_contested(best, judgement.contests), *on_context])
+    # A tenth of the episodes may not tell apart two families that all of them have, which is no news.
+    contests = [contest for contest in judgement.contests if contest.outcome or contest.rival in judgement.ties]
+    return " ".join([f"{'; '.join(clauses)}.", *_contested(best, contests), *on_context])
 
 
 def _dependence(context: Measure) -> list[str]:

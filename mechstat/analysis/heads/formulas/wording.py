@@ -17,6 +17,7 @@ from mechstat.core.heads import Head
 from mechstat.results.text import listed, with_interval
 
 EXPLAINED, UNEXPLAINED, AVERAGES, IDLE = "explained", "unexplained", "averages", "idle"
+UNWORDED = "follows its formula, which no short sentence sums up"
 
 # A formula fits if it explains this much of the pattern, or the lesser share of both the pattern and its worth.
 _MOST_OF_A_PATTERN, _PART_OF_BOTH = 0.8, 0.5
@@ -181,7 +182,7 @@ def _description(
     if head not in surveyed.costs:
         return "even attention serves as well" if role == AVERAGES else "idle"
     if role == EXPLAINED:
-        words = sentence or "follows its formula, which no short sentence sums up"
+        words = sentence or UNWORDED
     elif role == AVERAGES:
         kept = math.floor(100 * _kept_by_even_attention(measured))
         words = f"nearly averages: even attention keeps {kept}% of its effect"
