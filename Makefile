@@ -3,6 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 # Tests run in two processes, so each keeps to one thread.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+# Tests start many processes, and without its bytecode each compiles all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 LOWEST_TESTS := tests/release tests/results tests/checkpoints tests/test_cli.py tests/training/test_resuming.py
 
 .PHONY: demo test test-slow test-compat test-devices test-lowest lint

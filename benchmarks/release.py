@@ -1,7 +1,7 @@
 """This checkout against a release, timed in turns. Run it on a quiet machine.
 
-Name some of `step`, `patches`, `explaining` and `report` to run only those. Each version lives in a process of its
-own, which waits while the other works.
+Name some of `step`, `run`, `patches`, `explaining` and `report` to run only those. Each version lives in a process
+of its own, which waits while the other works.
 """
 
 import json
@@ -25,6 +25,7 @@ EXPLAINED = ("mean-shift", "markov-1-3", "regression-5-10")
 #: For each group, the jobs of `release_jobs.py` with their arguments, and the number of rounds.
 GROUPS = {
     "step": ([("steps", name) for name in ("mean-shift", "mean-shift-quick", "markov-1-3")], 7),
+    "run": ([("run", "mean-shift-quick", str(seed)) for seed in range(3)], 1),
     "patches": ([("patches", "mean-shift")], 7),
     "explaining": ([("explaining", name) for name in EXPLAINED], 1),
     "report": ([("report", "mean-shift")], 1),
@@ -72,4 +73,6 @@ if __name__ == "__main__":
                 seconds = times(rivals, rounds, warm_up=rounds > 1)
                 print(*job, f"is faster by {ratio(seconds['release'], seconds['now'])}")
                 for name, version in both.items():
+                    if job[0] == "run":
+                        version.run("distance")
                     print(f"  {name:<8}{median(seconds[name]):7.2f} s  {version.answer or ''}", flush=True)

@@ -12,12 +12,15 @@ import mechstat
 from mechstat.training.plan import read_plan
 from mechstat.training.trainer import Trainer
 
+_LAST: list[mechstat.Model] = []
+
 
 def warm_up() -> None:
     """Pays for the imports."""
     model = mechstat.load("kernel-smoother")
     mechstat.explain(model, model.task, 1, n=8)
     mechstat.find_circuit(model, model.task, method="attribution", n=8).plot()
+    _trainer("mean-shift-quick").train_step()
 
 
 @cache
@@ -28,6 +31,19 @@ def _trainer(name: str) -> Trainer:
 def steps(name: str) -> None:
     for _ in range(15):
         _trainer(name).train_step()
+
+
+def run(name: str, seed: str) -> None:
+    """A whole run under bf16, which the release ignores on a CPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        overrides = {"training.precision": "bf16", "training.seed": int(seed)}
+        _LAST[:] = [mechstat.train(name, folder, overrides=overrides, device="cpu", progress=False)]
+
+
+def distance() -> str:
+    """Of the last run. It is not timed."""
+    (model,) = _LAST
+    return f"{mechstat.compare(model, model.task, 'bayes', n=20_000).value('distance'):.4f} nats from Bayes"
 
 
 def patches(name: str) -> None:

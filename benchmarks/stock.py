@@ -39,7 +39,7 @@ class Encoder(nn.Module):
         return self.head(self.blocks(tokens + self.positions)[:, -1])
 
 
-def stock_step() -> Callable[[], None]:
+def stock_step(bf16: bool = False) -> Callable[[], None]:
     model, batches = Encoder(), iter(DataLoader(MeanShiftEpisodes(), BATCH_SIZE))
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=1e-4)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-4, total_steps=STEPS)
@@ -47,7 +47,9 @@ def stock_step() -> Callable[[], None]:
     def step() -> None:
         *inputs, targets = next(batches)
         optimiser.zero_grad()
-        nn.functional.binary_cross_entropy_with_logits(model(*inputs), targets).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            logits = model(*inputs)
+        nn.functional.binary_cross_entropy_with_logits(logits.float(), targets).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         schedule.step()

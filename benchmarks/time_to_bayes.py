@@ -16,7 +16,7 @@ import mechstat
 
 STRETCH = 100
 #: Each recipe, and the distance from Bayes in nats that it is to reach.
-TARGETS = {"mean-shift-quick": 0.02, "mean-shift-close": 0.003}
+TARGETS = {"mean-shift-quickest": 0.02, "mean-shift-quick": 0.02, "mean-shift-close": 0.003}
 
 
 def seconds_for_all_steps(step: Callable[[], None], timed: int) -> float:

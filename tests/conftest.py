@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,10 @@ from huggingface_hub import snapshot_download
 from small import quicken
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all that torch and transformers define
 
 
 @pytest.fixture(scope="session")

@@ -30,10 +30,14 @@ else:
 pytestmark = [pytest.mark.skipif(DEVICE is None, reason="needs a GPU"), pytest.mark.usefixtures("quick_fits")]
 real_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs real CUDA")
 
-#: A pretend device is slow, so it gets one task of each form.
+#: A pretend device is slow, so it gets one task of each form. CUDA's rules add only the limits of fused attention to
+#: Apple's, so they get the one model whose attention has a bias.
 CASES = [(task, norm) for task in TASKS for norm in ("pre", "post")]
 if RULES:
     CASES = [("mean-shift", "post"), ("markov", "pre"), ("regression", "pre"), ("sequential", "post")]
+REPORTED = ["mean-shift", "markov", "regression", "mess3"]
+if RULES == "cuda":
+    CASES, REPORTED = [("markov", "pre")], ["mean-shift"]
 
 TASK_RECIPES = {
     "labelled": {},
@@ -101,7 +105,7 @@ def test_a_tasks_predictors_take_episodes_from_a_gpu(task_name):
         torch.testing.assert_close(predictor(episodes.to(DEVICE)).cpu(), predictor(episodes), equal_nan=True)
 
 
-@pytest.mark.parametrize("task_name", ["mean-shift", "markov", "regression", "mess3"])
+@pytest.mark.parametrize("task_name", REPORTED)
 def test_a_report_is_written(task_name, tmp_path):
     model = small_model(TASKS[task_name]).to(DEVICE)
     assert "Logit lens" in mechstat.report(model, out=tmp_path / "page.html", n=32).read_text()

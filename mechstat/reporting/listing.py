@@ -94,7 +94,7 @@ def _commented(listing: Listing, output: Output) -> Listing:
 
 def _by_form(line: Line, output: Output) -> str:
     if isinstance(line, Gather):
-        return "a total over positions, weighted by the score" if line.linear else "a mean, weighted by the score"
+        return ("a total" if line.linear else "a mean") + ", weighted by the score" * (line.score is not None)
     if line.name == OUTPUT:
         return f"the prediction: the {output.quantity}"
     value, read = line.value, listed(names_in(line.value) or ["constants"])

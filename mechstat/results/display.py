@@ -74,7 +74,8 @@ def _wide(table: pd.DataFrame, doubtful: pd.DataFrame | None) -> pd.DataFrame:
 
 
 def _coordinate(value: Any) -> str:
-    return "" if pd.isna(value) else f"{value:.4g}" if isinstance(value, float) else str(value)
+    """With enough digits that two rows can't be taken for one."""
+    return "" if pd.isna(value) else f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
 def _aligned(wide: pd.DataFrame, n_keys: int) -> str:

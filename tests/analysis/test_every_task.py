@@ -1,4 +1,4 @@
-"""One table: every analysis, on every task, under both norm placements."""
+"""One table: every analysis, on every task, and under post-LayerNorm on one task of each form and kind of output."""
 
 import numpy as np
 import pytest
@@ -12,6 +12,12 @@ from mechstat.tasks._names import BUILT_IN
 
 pytestmark = pytest.mark.usefixtures("quick_fits")
 
+# Where the norms stand can't interact with anything of a task but its form and its output.
+OF_EACH_KIND = {(type(task.form), type(task.output)): name for name, task in TASKS.items()}.values()
+CASES = [(name, "pre") for name in TASKS] + [
+    pytest.param(name, "post", marks=pytest.mark.slow) for name in OF_EACH_KIND
+]
+
 
 def test_the_table_covers_every_task_and_analysis():
     assert {type(task) for task in TASKS.values()} == {m for m in BUILT_IN.values() if isinstance(m, type)}
@@ -19,8 +25,7 @@ def test_the_table_covers_every_task_and_analysis():
     assert set(ANALYSES) == public - {"across", "check_task", "crossing"}
 
 
-@pytest.mark.parametrize("norm_placement", ["pre", pytest.param("post", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("task_name", TASKS)
+@pytest.mark.parametrize(("task_name", "norm_placement"), CASES)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow) if name == "decompile" else name for name in ANALYSES]
 )

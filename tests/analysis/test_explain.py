@@ -307,7 +307,7 @@ def check_every_claim(model, result):
 def test_the_late_voter_is_worded_by_its_centring():
     _, result = explained("mean-shift", 0)
     rows = result.data["heads"].set_index(["layer", "head"])
-    assert "about the context's mean" in rows.loc[(1, 2), "description"]
+    assert "after centring" in rows.loc[(1, 2), "description"]
     assert "unexplained" not in set(rows.loc[0, "role"])
     widths = result.table.query("metric == 'coefficient'").eval("high - low")
     assert widths[widths < np.inf].max() < 100

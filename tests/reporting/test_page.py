@@ -31,9 +31,9 @@ def test_the_answers_name_the_planted_algorithm_and_head(smoother_page):
     text = text_of(smoother_page.read_text("utf-8"))
     assert "Nearest to kernel with bandwidth 5.66" in text
     assert "L0H1 attends to points like this one, and avoids the query." in text
-    assert "2 of its 17 edges carry the effect of flip_labels (the same points" in text
+    assert "2 of its 17 edges have faithfulness 1 against flip_labels (the same points" in text
     assert "The nearest estimator is kernel_scaled" in text
-    assert "readable at blocks.0.hook_resid_post, where" in text
+    assert "from blocks.0.hook_resid_post on, where" in text
     assert "the effect of flip_labels are L0H1 at 1." in text
     assert "its weights were set by hand" in text
 
@@ -67,7 +67,7 @@ def test_the_page_says_on_which_monitor_the_explanation_stops(tmp_path):
     assert "At shift_std=0.1 the program holds, giving" in first_screen(page)
     assert "The monitor bad is left out" in text_of(page.read_text("utf-8"))
 
-    model.meta["recipe"] = {"monitors": {"far": {"shift_std": 9.0}}}
+    model.meta["recipe"] = {"monitors": {"mild": {"shift_std": 0.1}, "far": {"shift_std": 9.0}}}
 
     def only_near(episodes):
         return model.predict(episodes) * (episodes.inputs["context_x"].std() < 2)
@@ -164,7 +164,7 @@ def test_bad_requests_are_refused_before_any_work(tmp_path, monkeypatch):
 def test_random_weights_get_no_algorithm_and_no_prior(tmp_path):
     page = mechstat.report(small_model(TASKS["markov"]), out=tmp_path / "page.html", n=64).read_text("utf-8")
     answers = " ".join(re.findall('<dd>[^<]*|class="answer">[^<]*', page))
-    assert answers.count("None fits") == 2
+    assert answers.count("None fits") == 3
     assert "No known algorithm gives its output." in answers
     assert "read no algorithm into this program" in first_screen(tmp_path / "page.html")
     assert "gather(" not in first_screen(tmp_path / "page.html")

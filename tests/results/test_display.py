@@ -65,6 +65,13 @@ def test_a_summary_has_marks_only_on_the_intervals_that_it_quotes():
     assert marked("50% [25, 75]   next", with_one_doubt(2, 0).data["doubtful"]) == "50% [25, 75]*  next"
 
 
+def test_rows_whose_coordinates_nearly_agree_stay_apart():
+    table = pd.DataFrame(
+        {"tokens": [100000.0, 100040.0], "metric": "loss", "value": [0.9, 0.1], "low": 0.0, "high": 1.0}
+    )
+    assert [line.split()[0] for line in repr(mechstat.Result(table, {})).splitlines()[2:]] == ["100000", "100040"]
+
+
 def test_the_task_may_be_left_out_where_the_model_carries_one():
     model = small_model(TASK)
     for analysis, arguments in (

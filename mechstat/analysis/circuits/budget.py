@@ -13,7 +13,7 @@ _FEWEST_PAIRS, _MOST_PAIRS, _FEWEST_JUDGED = 8, 384, 64
 _COST_OF_A_STREAM = 60
 # The most numbers that a chunk's backward pass keeps.
 _NUMBERS_IN_A_CHUNK, _LARGEST_CHUNK = 2**25, 32
-_BATCH, _STEPS, _CUTS = 16, 230, 140
+_BATCH, _STEPS, MOST_CUTS = 16, 230, 140
 # With more edges than this, cutting each in turn is too dear to do unasked.
 _MOST_EDGES_CUT = 300
 
@@ -59,6 +59,6 @@ class Budget:
             choosing=max(2 * _FEWEST_PAIRS, min(pairs, 2 * informative)),
             judging=max(_FEWEST_JUDGED, int(4 * affordable)),
             steps=int(min(_STEPS, max(_STEPS / 5, 10 * affordable / batch))),
-            cuts=int(min(_CUTS, 10 * affordable / few)),
+            cuts=int(min(MOST_CUTS, 10 * affordable / few)),
             can_cut_every_edge=n_edges <= _MOST_EDGES_CUT and affordable >= 64,
         )

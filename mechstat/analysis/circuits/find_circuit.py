@@ -67,7 +67,8 @@ def find_circuit(
         counterfactual: As in `patch`, except that the default is an independent episode.
         faithfulness: What the circuit must reach.
         method: "exact" cuts each edge alone, "greedy" prunes (ACDC), "attribution" and "integrated" use gradients, and
-            "mask" learns a gate for each edge. "auto" refines the order of "integrated" by real cuts.
+            "mask" learns a gate for each edge. "auto" refines the order of "integrated" by real cuts, and tries "mask"
+            too where the circuit is large.
         edges: Judge these in the place of a search: (source, target) pairs, or a table with those columns.
         explanation: The result of `explain` for this model. The heads then carry its descriptions.
     """

@@ -3,14 +3,14 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from mechstat.analysis.circuits import pruning, scores
-from mechstat.analysis.circuits.budget import Budget
+from mechstat.analysis.circuits.budget import MOST_CUTS, Budget
 from mechstat.analysis.circuits.learned_mask import chance_open, learned_log_odds
 from mechstat.analysis.circuits.pruning import Order, first
 from mechstat.analysis.circuits.trials import Kept, PerEdge, Pool
@@ -60,12 +60,17 @@ class Search:
         return [self._by_score(method)], None
 
     def _combined(self) -> list[Order]:
-        """The order by integrated gradients, as it is and as real cuts refine it."""
+        """The order by integrated gradients, as it is and as real cuts refine it.
+
+        A circuit with more edges than any budget has cuts starts from a learned mask's order, if that is better.
+        """
         pool = self._pool(self.budget.refining, "pruning")
         order = self._by_score("integrated")
         size = self._smallest(pool, order)
-        # With some edges to spare, the cuts can undo the order's mistakes.
-        return [pruning.refined(pool, order, math.ceil(1.1 * size) + 8, self.budget.cuts), order]
+        if _with_some_to_spare(size) > MOST_CUTS:
+            learned = _descending(self._learned())
+            size, order = min((size, order), (self._smallest(pool, learned), learned), key=partial(_n_edges, pool))
+        return [pruning.refined(pool, order, _with_some_to_spare(size), self.budget.cuts), order]
 
     def _best(self, pool: Pool, orders: list[Order]) -> tuple[int, Order]:
         """A later order is searched only if it suffices with fewer edges than the first needs."""
@@ -75,7 +80,7 @@ class Search:
         for order in others:
             if self._suffices(pool, first(pool, order, fewer)):
                 sized.append((self._smallest(pool, order), order))
-        return min(sized, key=lambda found: int(first(pool, found[1], found[0]).sum()))
+        return min(sized, key=partial(_n_edges, pool))
 
     def _suffices(self, pool: Pool, kept: Kept) -> bool:
         if pool.clearly_misses(kept, self.allowed_loss):
@@ -112,6 +117,16 @@ class Search:
             self.wiring,
             replace(sample, purpose=purpose, title=purpose, chunk_size=chunk or self.budget.chunk),
         )
+
+
+def _with_some_to_spare(size: int) -> int:
+    """So that the cuts can undo the order's mistakes."""
+    return math.ceil(1.1 * size) + 8
+
+
+def _n_edges(pool: Pool, start: tuple[int, Order]) -> int:
+    size, order = start
+    return int(first(pool, order, size).sum())
 
 
 def _descending(values: PerEdge) -> Order:

@@ -37,8 +37,8 @@ def _answer(results: Results, task: Task) -> Iterator[str]:
     name = meta["counterfactual"]
     changed = description_of(task.counterfactuals()[name]) if name in task.counterfactuals() else ""
     meaning = f" ({changed[0].lower()}{changed[1:].rstrip('.')})" if changed else ""
-    yield f"{meta['size']} of its {meta['n_edges']} edges carry the effect of {name}{meaning}."
-    yield f"Alone they have faithfulness {kept}, where as many random ones have {random}."
+    yield f"{meta['size']} of its {meta['n_edges']} edges have faithfulness {kept} against {name}{meaning}."
+    yield f"As many random ones have {random}."
     yield from route.sentences(circuit)
     yield wording.scope(name)
     if left_out := _needed_heads(results, outside=set(circuit["source"])):

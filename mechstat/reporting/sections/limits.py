@@ -1,5 +1,6 @@
 """Do the program and the formulas still hold on the other tasks that the model's recipe monitors?"""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -86,11 +87,15 @@ def _scores(study: Study, accounts: dict[str, Predictor]) -> pd.DataFrame:
 
 
 def _answer(results: Results, task: Task) -> Iterator[str]:
+    """The monitor on which the first account does worst comes first, since the first screen has only one sentence."""
     if "monitors" not in results:
         return
     result = results["monitors"]
-    for setting in result.table["setting"].unique()[1:]:
-        for account in result.table["account"].dropna().unique():
+    shares = rows_of(result, "explained")
+    accounts = shares["account"].unique()
+    elsewhere = shares[(shares["setting"] != _OWN) & (shares["account"] == accounts[0])]
+    for setting in elsewhere.sort_values("value")["setting"].unique():
+        for account in accounts:
             here, there = (rows_of(result, "explained", setting=each, account=account) for each in (_OWN, setting))
             yield f"At {setting} {_verdict(account, here, there)}."
         if len(there := rows_of(result, proof.MODEL_FROM_BAYES.name, setting=setting)):
@@ -99,7 +104,11 @@ def _answer(results: Results, task: Task) -> Iterator[str]:
 
 def _verdict(account: str, here: pd.DataFrame, there: pd.DataFrame) -> str:
     ending, share = "s" * (account == "program"), there["value"].iloc[0]
-    amount = f"{share:.0%} of the model's output" if share > 0 else "no more than a constant does"
+    if math.isnan(share):
+        return f"the model's output varies too little to score the {account}"
+    amount = (
+        f"{first_value(there, percent=True)} of the model's output" if share > 0 else "no more than a constant does"
+    )
     if share >= FITS:
         return f"the {account} hold{ending}, giving {amount}"
     return f"the {account} {'no longer hold' if here['value'].iloc[0] >= FITS else 'fail'}{ending}, giving {amount}"

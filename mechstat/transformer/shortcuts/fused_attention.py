@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechstat.core.products import affine
 from mechstat.subject.edits import Constant
 from mechstat.subject.sites import HEAD_INPUTS, INSIDE_HEADS, Stream
-from mechstat.transformer.attention import Attention, Bias, HeadInput, PerHead, projected, weighted_values
+from mechstat.transformer.attention import Attention, Bias, HeadInput, PerHead, weighted_values
 from mechstat.transformer.shortcuts import kernels
 from mechstat.transformer.shortcuts.taps import Taps
 
@@ -59,7 +59,9 @@ class FusedAttention:
             return None
         n_episodes, n_positions = self.k_input.shape[:2]
         pattern = given.value.expand(n_episodes, len(attn.W_V), n_positions, -1)
-        return weighted_values(taps.pick(pattern, axis=2), taps("v", projected(self.v_input, attn.W_V, attn.b_V)))
+        return weighted_values(
+            taps.pick(pattern, axis=2), taps("v", kernels.projected(self.v_input, attn.W_V, attn.b_V))
+        )
 
     def _for_one_row(self) -> PerHead | None:
         """With one query it is cheaper to pull it back through W_K, and to apply W_V after averaging."""
@@ -88,9 +90,9 @@ class FusedAttention:
     def _queries_keys_values(self) -> tuple[PerHead, PerHead, PerHead]:
         attn, taps = self.attn, self.taps
         if taps.edits.touch(*HEAD_INPUTS):
-            q = projected(self.q_input, attn.W_Q, attn.b_Q)
-            k = projected(self.k_input, attn.W_K, attn.b_K)
-            v = projected(self.v_input, attn.W_V, attn.b_V)
+            q = kernels.projected(self.q_input, attn.W_Q, attn.b_Q)
+            k = kernels.projected(self.k_input, attn.W_K, attn.b_K)
+            v = kernels.projected(self.v_input, attn.W_V, attn.b_V)
         elif self.prepared.projections is None:
             q, k, v = jointly_projected(attn, self.k_input).unbind(2)
         else:
@@ -127,4 +129,4 @@ def taken_apart(attn: Attention, joint: Float[Tensor, "episode position joint"])
 
 def jointly_projected(attn: Attention, x: Stream) -> Projections:
     W, b = joint_weights(attn)
-    return taken_apart(attn, F.linear(x, W.T, b))
+    return taken_apart(attn, affine(x, W, b))

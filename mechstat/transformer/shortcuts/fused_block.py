@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from einops import repeat
 from torch import Tensor, nn
 
+from mechstat.core.products import affine
 from mechstat.subject.sites import HEAD_INPUTS, Stream
 from mechstat.transformer.attention import HeadInput, PerHead
 from mechstat.transformer.block import Block
@@ -44,7 +45,8 @@ class FusedBlock:
         return self.taps("resid_post", resid)
 
     def attn_out(self, resid: Stream) -> Stream:
-        return self.block.attn.written(self.taps("z", self.z(resid)))
+        attn, z = self.block.attn, self.taps("z", self.z(resid))
+        return affine(z.flatten(2), attn.W_O.flatten(0, 1), attn.b_O)
 
     def z(self, resid: Stream) -> PerHead:
         inputs = {kind: self._own_copies(kind, resid) for kind in HEAD_INPUTS if self.taps.edits.touch(kind)}

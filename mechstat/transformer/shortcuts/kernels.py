@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mechstat.transformer.attention import Bias
+from mechstat.core.products import affine
+from mechstat.transformer.attention import Bias, HeadInput, PerHead
 from mechstat.transformer.layers import MLP, GatedMLP, LayerNorm
 
 # With fewer sources than this, or in a backward pass, the CPU's fused kernel is slower than the formula.
@@ -30,10 +31,17 @@ def feed_forward(mlp: MLP, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "..
     if x.is_cpu and not torch.is_grad_enabled() and x.shape[:-1].numel() > n_rows:
         return torch.cat([feed_forward(mlp, tile) for tile in x.flatten(0, -2).split(n_rows)]).view(x.shape)
     if isinstance(mlp, GatedMLP):
-        hidden = torch.addcmul(mlp.b_in, mlp.act_fn(x @ mlp.W_gate), x @ mlp.W_in)
+        hidden = torch.addcmul(mlp.b_in, mlp.act_fn(affine(x, mlp.W_gate)), affine(x, mlp.W_in))
     else:
-        hidden = mlp.act_fn(F.linear(x, mlp.W_in.T, mlp.b_in))
-    return F.linear(hidden, mlp.W_out.T, mlp.b_out)
+        hidden = mlp.act_fn(affine(x, mlp.W_in, mlp.b_in))
+    return affine(hidden, mlp.W_out, mlp.b_out)
+
+
+def projected(x: HeadInput, W: Float[Tensor, "head d_model d_head"], b: Float[Tensor, "head d_head"]) -> PerHead:
+    """Of one stream for all heads, or of each head's own."""
+    if x.ndim == 4:
+        return torch.stack([affine(*of_head) for of_head in zip(x.unbind(2), W, b, strict=True)], 2)
+    return affine(x, W.transpose(0, 1).flatten(1), b.flatten()).unflatten(-1, b.shape)
 
 
 def attend(

@@ -13,6 +13,7 @@ from torch import Tensor
 from mechstat.core.errors import Unavailable
 from mechstat.core.hooks import has_own_hooks
 from mechstat.core.outputs import Prediction
+from mechstat.core.products import affine
 from mechstat.subject.edits import Edits
 from mechstat.subject.layout import ALL_ROWS, Rows, as_rows, picked
 from mechstat.subject.sites import EMBEDDING, Site, Stream
@@ -109,7 +110,7 @@ class Pass:
         W, offset = joint_weights(attn)
         if network.pos_embed is not None:
             offset = offset + network.W_pos[: self.n_positions] @ W
-        joint = inputs.features @ (network.embed.table() @ W)
+        joint = affine(inputs.features, network.embed.table() @ W)
         return taken_apart(attn, joint.add_(offset.to(joint.dtype)))
 
 

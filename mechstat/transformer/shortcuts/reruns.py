@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mechstat.core.devices import kind_of
 from mechstat.core.outputs import Prediction
+from mechstat.core.products import affine
 from mechstat.subject.edits import Constant, Edit, Edits, Region, confined
 from mechstat.subject.layout import ALL_ROWS, Rows, as_rows, picked
 from mechstat.subject.reruns import Patch, Patched, Reruns
@@ -127,7 +128,7 @@ class IncrementalReruns(Reruns):
         chosen = ALL_ROWS if heads is None else as_rows(heads)
         difference = z[:, rows][:, :, chosen] - self.activations[Site("z", layer)][:, rows][:, :, chosen]
         W_O = self._network.blocks[layer].attn.W_O[chosen]
-        return self.activations[Site("attn_out", layer)][:, rows] + difference.flatten(2) @ W_O.flatten(0, 1)
+        return self.activations[Site("attn_out", layer)][:, rows] + affine(difference.flatten(2), W_O.flatten(0, 1))
 
     def _batches(self, site: Site, changes: Iterable[_Change]) -> Iterator[list[_Change]]:
         batch: list[_Change] = []
