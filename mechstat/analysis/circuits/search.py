@@ -55,7 +55,7 @@ class Search:
             order, thresholds = pruning.greedy(self._pool(self.budget.exact, "pruning"))
             return [order], thresholds
         if method == "mask":
-            log_odds = self._learned()
+            log_odds = self._learned(self.budget.steps)
             return [_descending(log_odds)], chance_open(log_odds)
         return [self._by_score(method)], None
 
@@ -68,7 +68,8 @@ class Search:
         order = self._by_score("integrated")
         size = self._smallest(pool, order)
         if _with_some_to_spare(size) > MOST_CUTS:
-            learned = _descending(self._learned())
+            # The cuts mend what a short fit leaves, so that more steps give no smaller a circuit.
+            learned = _descending(self._learned(self.budget.steps // 3))
             size, order = min((size, order), (self._smallest(pool, learned), learned), key=partial(_n_edges, pool))
         return [pruning.refined(pool, order, _with_some_to_spare(size), self.budget.cuts), order]
 
@@ -94,9 +95,9 @@ class Search:
         pool = self._pool(self.budget.exact if method == "exact" else self.budget.gradients, "scores")
         return _descending(scores.sizes(scores.parts_over(pool, scores.SCORERS[method])))
 
-    def _learned(self) -> PerEdge:
+    def _learned(self, steps: int) -> PerEdge:
         pool = self._pool(self.budget.learning, "mask", self.budget.batch)
-        return learned_log_odds(pool, self.allowed_loss, self.budget.steps, rng_for(self.pairs.seed, "gates"))
+        return learned_log_odds(pool, self.allowed_loss, steps, rng_for(self.pairs.seed, "gates"))
 
     def _smallest(self, pool: Pool, order: Order) -> int:
         """Faithfulness needn't grow with size, so a grid is walked upwards before the last stretch is bisected."""
