@@ -6,12 +6,14 @@ import torch
 from stock import STEPS, stock_step
 from timing import seconds_per_call
 
+from mechstat.core.processor import keep_freed_memory
 from mechstat.training.plan import read_plan
 from mechstat.training.trainer import Trainer
 
 NAMES = ("mean-shift", "mean-shift-quick", "mean-shift-fast", "variance-fast", "markov-1-3", "regression-5-10")
 PRECISIONS = ("float32", "bf16")
 
+keep_freed_memory()  # as `train` does. The stock loop gains from it too.
 n_steps, rivals = {"stock": STEPS}, {f"stock {each}": stock_step(bf16=each == "bf16") for each in PRECISIONS}
 for name, precision in product(NAMES, PRECISIONS):
     trainer = Trainer(read_plan(name, {"training.precision": precision}), torch.device("cpu"))

@@ -72,7 +72,7 @@ def position_labels(form: Form, layout: Layout, episode: Episodes) -> list[str]:
         for position in holders or layout.query_positions():
             labels[position] += f"={shown[layout.examples[position]]}"
     if isinstance(form, Labelled):
-        classes = [*episode.inputs["context_y"][0].long().tolist(), int(episode.targets[0, 0])]
+        classes = [*episode.inputs["context_y"][0].long().tolist(), f"{int(episode.targets[0, 0])}, unseen"]
         labels = [
             f"{name} ({classes[of]})" if of >= 0 else name for name, of in zip(labels, layout.examples, strict=True)
         ]

@@ -95,8 +95,13 @@ def investigate(case: Case, anchors: set[str], brief: bool) -> Findings:
             else:
                 views = [view for view in dict.fromkeys(step.views(result)) if view in result.views]
                 findings.exhibits[step.name] = Exhibit(section.anchor, step.method, result, views)
-    doubted = [result.data["doubtful"] for result in case.results.values() if "doubtful" in result.data]
-    doubtful = pd.concat([rows[["value", "low", "high"]] for rows in doubted]) if doubted else None
     for section in sections:
+        doubtful = _doubted_in(section.anchor, findings)
         findings.answers[section.anchor] = [marked(each, doubtful) for each in section.answer(case.results, case.task)]
     return findings
+
+
+def _doubted_in(anchor: str, findings: Findings) -> pd.DataFrame | None:
+    results = [exhibit.result for exhibit in findings.exhibits.values() if exhibit.section == anchor]
+    doubted = [result.data["doubtful"][["value", "low", "high"]] for result in results if "doubtful" in result.data]
+    return pd.concat(doubted) if doubted else None

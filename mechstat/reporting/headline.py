@@ -51,7 +51,9 @@ def _of_the_program(result: Result) -> Iterator[Number]:
     meaning = "Of the model's output. 0% is the best constant answer, and 100% is the model's own."
     shown = _split(result, rows_of(result, "explained"), True)
     yield Number("How much does the program explain?", *shown, meaning, "program")
-    meaning = "Give heads their output on another episode: the program predicts this much of what then changes."
+    meaning = (
+        "We replace heads' outputs with those from another episode. The program predicts this share of the change."
+    )
     shown = _split(result, rows_of(result, "interchange"), True)
     yield Number("How much of the insides does it match?", *shown, meaning, "program")
 

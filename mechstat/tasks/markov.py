@@ -202,11 +202,11 @@ class Markov(PooledTask):
         return ngram_counts(_tokens(episodes), order, self.vocab)[:, 1:]
 
     def _resample_chain(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
-        """The tokens come from another chain of the same order."""
+        """The tokens come from another chain of the same order, but for the last query's own context."""
         return self._rerun(episodes, episodes.latents["order"], rng)
 
     def _resample_order(self, episodes: Episodes, rng: np.random.Generator) -> Episodes:
-        """The tokens come from a chain of another order."""
+        """The tokens come from a chain of another order, but for the last query's own context."""
         return self._rerun(episodes, other_level(episodes.latents["order"], self.orders, rng), rng)
 
     def _rerun(self, episodes: Episodes, orders: Orders, rng: np.random.Generator) -> Episodes:

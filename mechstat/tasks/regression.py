@@ -107,7 +107,8 @@ class Regression(PooledTask):
         return signal(episodes.inputs["x"], episodes.latents["w"])[..., None]
 
     def bayes(self, episodes: Episodes) -> Prediction:
-        """Bayes runs ridge regression in each subspace, and weighs the subspaces by their evidence.
+        """Bayes runs ridge regression, which with no noise is least squares, and weighs any rival subspaces by their
+        evidence.
 
         On a pool, it weighs the pool's weights instead.
         """

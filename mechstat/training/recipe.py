@@ -57,7 +57,7 @@ class Training(Settings):
     cooldown: Fraction = 0.5
     #: Weights that keep their initial values, by any part of their name: "W_Q", "attn", "pos_embed".
     frozen: tuple[str, ...] = ()
-    #: "bf16" applies to the passes of a step, where the hardware has it. Weights and validation stay in float32.
+    #: "bf16" applies to a step's passes and to Muon, where the hardware has it. Weights and validation stay float32.
     precision: Literal["float32", "bf16"] = "float32"
     #: On a GPU only.
     compile: bool = False

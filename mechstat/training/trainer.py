@@ -49,8 +49,8 @@ class Trainer:
             plan.parent.hand_down(self.model)
         else:
             initialise(self.model, recipe.init, recipe.training.seed)
-        self.optimisers = Optimisers(self.model.to(device), recipe.training)
         self.bf16 = recipe.training.precision == "bf16" and has_bf16(device)
+        self.optimisers = Optimisers(self.model.to(device), recipe.training, self.bf16)
         self.compiled = False
         if device.type == "cuda" and recipe.training.compile:
             self.compile()

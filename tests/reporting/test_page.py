@@ -33,7 +33,7 @@ def test_the_answers_name_the_planted_algorithm_and_head(smoother_page):
     assert "L0H1 attends to points like this one, and avoids the query." in text
     assert "2 of its 17 edges have faithfulness 1 against flip_labels (the same points" in text
     assert "The nearest estimator is kernel_scaled" in text
-    assert "from blocks.0.hook_resid_post on, where" in text
+    assert "only at the last site" in text
     assert "the effect of flip_labels are L0H1 at 1." in text
     assert "its weights were set by hand" in text
 

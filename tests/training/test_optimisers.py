@@ -83,6 +83,7 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(sha
     matrices[1] *= 1000
     u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
     result = orthogonalise(list(matrices))
+    assert 0 < (orthogonalise(list(matrices), bf16=True) - result).norm() < 0.05 * result.norm()
     values = (u.mT @ result @ vh.mT).diagonal(dim1=1, dim2=2)
     torch.testing.assert_close(result, u * values[:, None] @ vh)
     assert values.min() > 0.65 and values.max() < 1.25

@@ -139,9 +139,11 @@ def _where_readable(correlations: pd.DataFrame, reference: str) -> Iterator[str]
     before = values.iloc[first - 1]
     rise = f", from {before:z.2f} at the site before" if first and not math.isnan(before) else ""
     site, reached = correlations["site"].iloc[first], first_value(correlations[first:])
-    yield f"The lens reads about as much as the output has from {site} on, where its correlation with {reference}"
-    yield f"reaches {reached}{rise}. From there it stays above {_READABLE:.0%} of its value at the output."
-    if first < len(values) - 1:
+    if first == len(values) - 1:
+        yield f"The lens reaches the output's correlation with {reference}, {reached}, only at the last site{rise}."
+    else:
+        yield f"The lens reads about all that the output has from {site} on, where its correlation with {reference}"
+        yield f"reaches {reached}{rise}. From there it stays above {_READABLE:.0%} of its value at the output."
         yield f"At the output it is {last:.2f}."
     rises = values.diff().fillna(0).to_numpy()
     if (steepest := int(rises.argmax())) not in (0, first):

@@ -42,7 +42,7 @@ def _answer(results: Results, task: Task) -> Iterator[str]:
     yield from route.sentences(circuit)
     yield wording.scope(name)
     if left_out := _needed_heads(results, outside=set(circuit["source"])):
-        yield f"Here it leaves out {listed(left_out)}, whose removal clearly raises the loss."
+        yield f"Of the heads whose removal raises the loss most, it leaves out {listed(left_out)}."
 
 
 def _needed_heads(results: Results, outside: set[str]) -> list[str]:

@@ -21,9 +21,11 @@ Matrices = Float[Tensor, "matrix row column"]
 class Muon(torch.optim.Optimizer):
     """Each group is one matrix: its parameters side by side, with `stream_axis` the axis of size d_model."""
 
-    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float, momentum: float) -> None:
+    def __init__(
+        self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float, momentum: float, bf16: bool
+    ) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
-        self.momentum = momentum
+        self.momentum, self.bf16 = momentum, bf16
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -33,7 +35,7 @@ class Muon(torch.optim.Optimizer):
             matrix = torch.cat([part.flatten(1) for part in parts], 1)
             by_shape[matrix.shape].append((group, matrix))
         for shape, pairs in by_shape.items():
-            updates = orthogonalise([matrix for _, matrix in pairs]) * (_UPDATE_RMS * max(shape) ** 0.5)
+            updates = orthogonalise([matrix for _, matrix in pairs], self.bf16) * (_UPDATE_RMS * max(shape) ** 0.5)
             for (group, _), update in zip(pairs, updates, strict=True):
                 widths = [weight.numel() // len(update) for weight in group["params"]]
                 for weight, part in zip(group["params"], update.split(widths, 1), strict=True):
@@ -48,12 +50,16 @@ class Muon(torch.optim.Optimizer):
         return weight.grad.lerp(average, self.momentum)
 
 
-def orthogonalise(matrices: Sequence[Float[Tensor, "row column"]]) -> Matrices:
+def orthogonalise(matrices: Sequence[Float[Tensor, "row column"]], bf16: bool = False) -> Matrices:
     """Newton-Schulz iteration towards U V^T, for matrices of one shape."""
     tall = matrices[0].shape[0] > matrices[0].shape[1]
     x = rearrange(list(matrices), "m r c -> m c r" if tall else "m r c -> m r c")
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
-    x = _iterate_on_gram(x) if x.shape[2] >= 2 * x.shape[1] else _iterate(x)
+    if bf16:
+        # The plain iteration corrects its own rounding, and that on the Gram matrix piles it up.
+        x = _iterate(x.bfloat16()).to(x.dtype)
+    else:
+        x = _iterate_on_gram(x) if x.shape[2] >= 2 * x.shape[1] else _iterate(x)
     return x.mT if tall else x
 
 

@@ -23,7 +23,7 @@ _MATRICES = {
 
 
 class Optimisers:
-    def __init__(self, model: Model, training: Training) -> None:
+    def __init__(self, model: Model, training: Training, bf16: bool) -> None:
         self.training = training
         self.weights = _freeze(model, training.frozen)
         remaining = dict(self.weights)
@@ -41,7 +41,7 @@ class Optimisers:
         elif remaining:
             self.members.append(torch.optim.AdamW(remaining.values(), betas=training.betas, fused=True, **shared))
         if matrices:
-            self.members.append(Muon(matrices, momentum=training.momentum, **shared))
+            self.members.append(Muon(matrices, momentum=training.momentum, bf16=bf16, **shared))
 
     def step(self, step: int) -> None:
         """Apply the gradients, then clear them."""

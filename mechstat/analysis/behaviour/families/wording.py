@@ -37,7 +37,7 @@ def verdict(judgement: Judgement, members: Mapping[str, str], context: Measure, 
     if judgement.ties:
         clauses.append(f"on average, tied with {listed(judgement.ties)}")
     for name in [name for name in measures if name not in (best, *judgement.ties, *unlike)][:1]:
-        than = "" if best == judgement.nearest else f" than the nearest of these, {judgement.nearest},"
+        than = "" if best == judgement.nearest else " than the closest of these"
         clauses.append(f"{name} is further{than} by {with_interval(*measures[name]['gap'][:3])}")
     # A tenth of the episodes may not tell apart two families that all of them have, which is no news.
     contests = [contest for contest in judgement.contests if contest.outcome or contest.rival in judgement.ties]

@@ -22,7 +22,7 @@ def charts(unit: str) -> dict[str, Chart]:
         "cost": Chart(
             kind="dots",
             title="What each head costs under its formula, and under even attention",
-            caption="A formula has explained a head if its dot lies far below that of even attention.",
+            caption="A formula has explained a head if its dot lies far to the left of that of even attention.",
             metrics=("distance", "distance_uniform"),
             value_title=f"distance from the model ({unit})",
             axes=("layer", "head"),
