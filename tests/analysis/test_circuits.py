@@ -195,7 +195,7 @@ def test_the_areas_follow_mibs_recipe_from_circuits_judged_one_by_one(monkeypatc
 def test_the_masks_score_is_how_often_its_gate_is_open(monkeypatch):
     model = small_model(TASK)
     log_odds = torch.linspace(-5, 3, len(Graph(model.shape).names), dtype=torch.float64)
-    monkeypatch.setattr(Search, "_learned", lambda self: log_odds)
+    monkeypatch.setattr(Search, "_learned", lambda self, steps: log_odds)
     scores = scores_of(mechstat.find_circuit(model, TASK, method="mask", n=8))
     opened = (drawn_gates(log_odds, 20_000, np.random.default_rng(0)) > 0).double().mean(0)
     np.testing.assert_allclose(scores, opened, atol=0.015)

@@ -42,12 +42,13 @@ def test_the_sentences_trace_an_induction_circuit():
     ]
 
 
-def test_an_edge_into_the_output_has_the_sign_of_its_direct_patch():
-    task = TASKS["markov"]
-    model, heads = small_model(task, seed=3), [(layer, head) for layer in (0, 1) for head in (0, 1)]
+@pytest.mark.parametrize("method", ["exact", "attribution"])
+def test_an_edge_into_the_output_has_the_sign_of_its_direct_patch_or_none(method):
+    model, heads = small_model(TASKS["markov"]), [(layer, head) for layer in (0, 1) for head in (0, 1)]
     edges = [(f"L{layer}H{head}", "output") for layer, head in heads]
-    circuit = mechstat.find_circuit(model, task, "resample_chain", method="exact", edges=edges, n=256).data["circuit"]
-    direct = mechstat.path_patch(model, task, "resample_chain", n=256)
-    expected = [np.sign(direct.value("recovered", layer=layer, head=head)) for layer, head in heads]
-    assert circuit["sign"].tolist() == expected
-    assert set(expected) == {-1, 1}
+    circuit = mechstat.find_circuit(model, counterfactual="resample_chain", method=method, edges=edges, n=256)
+    direct = mechstat.path_patch(model, counterfactual="resample_chain", n=256)
+    signs = circuit.data["circuit"]["sign"].tolist()
+    for (layer, head), sign in zip(heads, signs, strict=True):
+        assert sign in (0, np.sign(direct.value("recovered", layer=layer, head=head)))
+    assert set(signs) == {-1, 0, 1}

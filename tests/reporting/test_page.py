@@ -24,7 +24,9 @@ def text_of(page):
 @pytest.fixture(scope="module")
 def smoother_page(tmp_path_factory):
     path = tmp_path_factory.mktemp("report") / "smoother.html"
-    return mechstat.report(mechstat.load("kernel-smoother"), out=path, n=512, seed=2)
+    model = mechstat.load("kernel-smoother")
+    model.meta["recipe"] = {"monitors": {"mild": {"shift_std": 0.1}, "bad": {"dim": 3}}}
+    return mechstat.report(model, out=path, n=512, seed=2)
 
 
 def test_the_answers_name_the_planted_algorithm_and_head(smoother_page):
@@ -60,13 +62,11 @@ def test_the_page_opens_with_the_program_and_three_numbers_that_its_own_file_ear
     assert all(comments)
 
 
-def test_the_page_says_on_which_monitor_the_explanation_stops(tmp_path):
-    model = mechstat.load("kernel-smoother")
-    model.meta["recipe"] = {"monitors": {"mild": {"shift_std": 0.1}, "bad": {"dim": 3}}}
-    page = mechstat.report(model, out=tmp_path / "page.html", n=256, sections=["program", "limits"])
-    assert "At shift_std=0.1 the program holds, giving" in first_screen(page)
-    assert "The monitor bad is left out" in text_of(page.read_text("utf-8"))
+def test_the_page_says_on_which_monitor_the_explanation_stops(smoother_page):
+    assert "At shift_std=0.1 the program holds, giving" in first_screen(smoother_page)
+    assert "The monitor bad is left out" in text_of(smoother_page.read_text("utf-8"))
 
+    model = mechstat.load("kernel-smoother")
     model.meta["recipe"] = {"monitors": {"mild": {"shift_std": 0.1}, "far": {"shift_std": 9.0}}}
 
     def only_near(episodes):

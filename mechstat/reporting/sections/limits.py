@@ -16,6 +16,7 @@ from mechstat.analysis.engine.tally import Tally
 from mechstat.core.errors import MechstatError, Unavailable
 from mechstat.core.queries import Queries
 from mechstat.core.task import Predictor, Task, counted, predictors
+from mechstat.reporting.headline import has_program
 from mechstat.reporting.sections.section import Case, Results, Section, Step, rows_of
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result
@@ -40,6 +41,8 @@ _CHART = Chart(
 
 def _steps(case: Case) -> Iterator[Step]:
     accounts = {name: case.results[step].fitted.predict for name, step in _ACCOUNTS.items() if step in case.results}
+    if not has_program(case.results):
+        accounts.pop("program", None)
     if accounts and case.model.meta.get("recipe", {}).get("monitors"):
         yield Step(
             "monitors",
