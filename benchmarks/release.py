@@ -28,7 +28,7 @@ GROUPS = {
     "run": ([("run", "mean-shift-quick", str(seed)) for seed in range(3)], 1),
     "patches": ([("patches", "mean-shift")], 7),
     "explaining": ([("explaining", name) for name in EXPLAINED], 1),
-    "report": ([("report", "mean-shift")], 1),
+    "report": ([("report", "mean-shift")], 3),
 }
 
 
@@ -70,7 +70,7 @@ if __name__ == "__main__":
         for jobs, rounds in (GROUPS[name] for name in sys.argv[1:] or GROUPS):
             for job in jobs:
                 rivals = {name: partial(version.run, *job) for name, version in both.items()}
-                seconds = times(rivals, rounds, warm_up=rounds > 1)
+                seconds = times(rivals, rounds, warm_up=rounds > 3)
                 print(*job, f"is faster by {ratio(seconds['release'], seconds['now'])}")
                 for name, version in both.items():
                     if job[0] == "run":

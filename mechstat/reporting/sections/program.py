@@ -14,8 +14,10 @@ from mechstat.reporting.sections.section import Case, Results, Section, Step, na
 from mechstat.results.result import Result
 from mechstat.subject.subject import Subject
 
-#: Fewer rounds, episodes and sizes than `decompile` has, so that a page takes under a minute more.
-SMALL_SEARCH = SearchSettings(n_batches=4, n_checking=4, rates=(0.55, 0.5, 0.45, 0.4), n_sizes=1)
+#: Fewer rounds, episodes and sizes than `decompile` has, so that a page takes about half a minute more.
+SMALL_SEARCH = SearchSettings(
+    episodes_per_step=448, n_batches=4, n_checking=3, rates=(0.55, 0.47, 0.4), n_sizes=1, episodes_per_size=256
+)
 IS_SMALL = "It comes from a smaller search than mechstat.decompile runs, which may find a better one."
 
 
