@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from mechstat.analysis.behaviour.adequacy import FITS
 from mechstat.core.task import Task
+from mechstat.reporting.sections.program import has_program
 from mechstat.reporting.sections.section import Results, rows_of
 from mechstat.results.doubts import marked
 from mechstat.results.result import Result
@@ -21,13 +21,6 @@ class Number(NamedTuple):
     meaning: str
     #: The section that has its evidence.
     anchor: str
-
-
-def has_program(results: Results) -> bool:
-    """Whether one was found that may stand for the model."""
-    if "decompile" not in results:
-        return False
-    return results["decompile"].meta["has_learned"] and results["decompile"].value("explained") >= FITS
 
 
 def numbers(results: Results, task: Task) -> list[Number]:

@@ -15,10 +15,11 @@ from mechstat.reporting.cards import Cards, file_stem
 from mechstat.reporting.diagrams import circuit_diagram
 from mechstat.reporting.example import Example
 from mechstat.reporting.findings import SECTIONS, Exhibit, Findings
-from mechstat.reporting.headline import has_program, numbers
+from mechstat.reporting.headline import numbers
 from mechstat.reporting.inspector import heads_of
 from mechstat.reporting.listing import program_view
 from mechstat.reporting.provenance import versions
+from mechstat.reporting.sections.program import has_program
 from mechstat.reporting.sections.section import Case
 from mechstat.reporting.words import task_in_words, yardsticks
 from mechstat.results import theme

@@ -16,7 +16,7 @@ from mechstat.analysis.engine.tally import Tally
 from mechstat.core.errors import MechstatError, Unavailable
 from mechstat.core.queries import Queries
 from mechstat.core.task import Predictor, Task, counted, predictors
-from mechstat.reporting.headline import has_program
+from mechstat.reporting.sections.program import has_program
 from mechstat.reporting.sections.section import Case, Results, Section, Step, rows_of
 from mechstat.results.chart import Chart
 from mechstat.results.result import Result

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from mechstat.analysis.behaviour.adequacy import FITS
 from mechstat.analysis.decompile.decompile import decompile, decompiled
 from mechstat.analysis.decompile.search.settings import SearchSettings
 from mechstat.analysis.decompile.verify import proof_study
@@ -41,6 +42,13 @@ def _with_a_small_search(
         result = decompiled(study, settings, None)
     result.meta["verdicts"].append(IS_SMALL)
     return result
+
+
+def has_program(results: Results) -> bool:
+    """Whether one was found that may stand for the model."""
+    if "decompile" not in results:
+        return False
+    return results["decompile"].meta["has_learned"] and results["decompile"].value("explained") >= FITS
 
 
 def _answer(results: Results, task: Task) -> Iterator[str]:
