@@ -13,6 +13,8 @@ from mechstat.results.doubts import marked
 from mechstat.results.result import Result
 from mechstat.results.text import first_value
 
+_OF_THE_OUTPUT = "Of the model's output. 0% is the best constant answer, and 100% is the model's own."
+
 
 class Number(NamedTuple):
     title: str
@@ -41,9 +43,8 @@ def _from_bayes(results: Results, task: Task) -> Iterator[Number]:
 
 
 def _of_the_program(result: Result) -> Iterator[Number]:
-    meaning = "Of the model's output. 0% is the best constant answer, and 100% is the model's own."
     shown = _split(result, rows_of(result, "explained"), True)
-    yield Number("How much does the program explain?", *shown, meaning, "program")
+    yield Number("How much does the program explain?", *shown, _OF_THE_OUTPUT, "program")
     meaning = (
         "We replace heads' outputs with those from another episode. The program predicts this share of the change."
     )
@@ -54,8 +55,7 @@ def _of_the_program(result: Result) -> Iterator[Number]:
 def _of_other_accounts(results: Results) -> Iterator[Number]:
     if "identify" in results and (best := results["identify"].meta["best"]):
         shown = _split(results["identify"], rows_of(results["identify"], "explained", family=best), True)
-        meaning = "Of the model's output. 0% is the best constant answer, and 100% is the model's own."
-        yield Number("How much does a known algorithm explain?", *shown, meaning, "algorithm")
+        yield Number("How much does a known algorithm explain?", *shown, _OF_THE_OUTPUT, "algorithm")
     if "explain" in results and results["explain"].meta["has_program"]:
         result = results["explain"]
         rows = rows_of(result, "faithfulness_without_sinks")

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from mechstat.results import doubts
-from mechstat.results.text import with_interval
+from mechstat.results.text import MEASURE_COLUMNS, with_interval
 
-_MEASURES = ["metric", "value", "low", "high"]
 _MOST_ROWS, _WIDTH = 24, 120
 
 
@@ -47,7 +46,7 @@ def display(table: pd.DataFrame, meta: Mapping[str, Any], doubtful: pd.DataFrame
         is_marked = answer != plain or bool(body.map(lambda cell: cell.endswith(doubts.MARK)).any(axis=None))
     said = summary + answer
     notes = [note for note in meta.get("notes", []) if note not in said and not doubts.is_about_doubts(note)]
-    n_coordinates = len(table.columns.difference(_MEASURES))
+    n_coordinates = len(table.columns.difference(MEASURE_COLUMNS))
     return Display(_heading(meta), answer, body, n_coordinates, [*left_out, *[doubts.FOOTNOTE] * is_marked, *notes])
 
 
@@ -59,15 +58,15 @@ def _heading(meta: Mapping[str, Any]) -> str:
 
 def _wide(table: pd.DataFrame, doubtful: pd.DataFrame | None) -> pd.DataFrame:
     """Every cell is text."""
-    if not set(_MEASURES) <= set(table.columns):
+    if not set(MEASURE_COLUMNS) <= set(table.columns):
         return table.map(_coordinate)
-    coordinates = [name for name in table.columns if name not in _MEASURES]
+    coordinates = [name for name in table.columns if name not in MEASURE_COLUMNS]
     # Matched by their numbers, since the two tables need not have the same coordinates.
-    doubted = set() if doubtful is None else {repr(row) for row in doubtful[_MEASURES].to_numpy().tolist()}
+    doubted = set() if doubtful is None else {repr(row) for row in doubtful[MEASURE_COLUMNS].to_numpy().tolist()}
     rows: dict[tuple[str, ...], dict[str, str]] = {}
     for row in table.to_dict("records"):
         cell = with_interval(row["value"], row["low"], row["high"])
-        mark = doubts.MARK if repr([row[name] for name in _MEASURES]) in doubted else ""
+        mark = doubts.MARK if repr([row[name] for name in MEASURE_COLUMNS]) in doubted else ""
         rows.setdefault(tuple(_coordinate(row[name]) for name in coordinates), {})[row["metric"]] = cell + mark
     records = [dict(zip(coordinates, place, strict=True)) | cells for place, cells in rows.items()]
     return pd.DataFrame(records, columns=[*coordinates, *table["metric"].unique()]).fillna("")

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from mechstat.results.text import label, with_interval
+from mechstat.results.text import place_of, with_interval
 from mechstat.stats.doubts import FEW_EPISODES, HEAVY_TAIL
 
 MARK = "*"
@@ -33,9 +33,7 @@ def is_about_doubts(note: str) -> bool:
 
 
 def row_name(row: Mapping[Any, Any]) -> str:
-    place = label(
-        {name: value for name, value in row.items() if name not in ("metric", "value", "low", "high", "doubt")}
-    )
+    place = place_of(row)
     return f"{row['metric']} at {place}" if place else str(row["metric"])
 
 

@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from mechstat.core.errors import MechstatError, require, unknown
 from mechstat.results.latex import measure_cell, number_cell, text_cell
-from mechstat.results.text import figure_text, label
+from mechstat.results.text import MEASURE_COLUMNS, figure_text, label
 
 #: What to call each name that a figure or a table shows.
 Labels = Mapping[str, str]
@@ -20,7 +20,6 @@ _TYPE_SIZE, _SCREEN_WIDTH = 8 * _PIXELS_PER_POINT, 760
 # Narrower than this, a circuit has no room for its curve.
 _ROOM_FOR_TWO = 5.0
 _WITHOUT_KALEIDO = "An export to .html needs no kaleido."
-_MEASURES = ("metric", "value", "low", "high")
 
 
 class _Cells(NamedTuple):
@@ -87,8 +86,8 @@ def renamed_table(table: pd.DataFrame, labels: Labels) -> pd.DataFrame:
 
 def latex(table: pd.DataFrame, labels: Labels) -> str:
     """It needs the booktabs package. A table that isn't of measures, such as a scatter's points, keeps its rows."""
-    coordinates = [name for name in table.columns if name not in _MEASURES]
-    is_of_measures = set(_MEASURES) <= set(table.columns) and not table.duplicated([*coordinates, "metric"]).any()
+    coordinates = [name for name in table.columns if name not in MEASURE_COLUMNS]
+    is_of_measures = set(MEASURE_COLUMNS) <= set(table.columns) and not table.duplicated([*coordinates, "metric"]).any()
     worded, numeric, rows = _by_metric(table, coordinates) if is_of_measures else _as_it_stands(table)
     rename, check = _renamer(labels, str)
 

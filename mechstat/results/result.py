@@ -14,10 +14,9 @@ from mechstat.core.files import StrPath, check_format, check_writable, read_byte
 from mechstat.results import paper, plots, storage
 from mechstat.results.chart import Chart
 from mechstat.results.display import display
-from mechstat.results.text import to_csv
+from mechstat.results.text import MEASURE_COLUMNS, to_csv
 
 FORMAT = 1
-MEASURE_COLUMNS = ["metric", "value", "low", "high"]
 _EXPORTS = (".csv", ".tex", ".html", ".pdf", ".svg", ".png")
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import pandas as pd
 
+MEASURE_COLUMNS = ["metric", "value", "low", "high"]
+
 
 def figure_text(value: object) -> str:
     """Plotly reads some HTML tags in every label, and LaTeX between dollar signs."""
@@ -26,6 +28,11 @@ def label(coordinates: Mapping[str, Any]) -> str:
         else:
             words.append(f"{name} {value}")
     return ", ".join(words)
+
+
+def place_of(row: Mapping[Any, Any]) -> str:
+    """The label of a row of a result's table, or of its `data["doubtful"]`."""
+    return label({name: value for name, value in row.items() if name not in (*MEASURE_COLUMNS, "doubt")})
 
 
 def listed(words: Sequence[str]) -> str:

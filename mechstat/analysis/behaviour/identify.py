@@ -28,8 +28,8 @@ from mechstat.core.family import Family
 from mechstat.core.progress import patient_bar
 from mechstat.core.queries import Queries
 from mechstat.core.task import Predictor, Task, counted
-from mechstat.results.result import MEASURE_COLUMNS, Result
-from mechstat.results.text import label
+from mechstat.results.result import Result
+from mechstat.results.text import MEASURE_COLUMNS, label
 from mechstat.subject.layout import as_rows
 from mechstat.subject.subject import Subject
 

@@ -77,7 +77,7 @@ class Search:
         """A later order is searched only if it suffices with fewer edges than the first needs."""
         leading, *others = orders
         sized = [(self._smallest(pool, leading), leading)]
-        fewer = int(first(pool, leading, sized[0][0]).sum()) - 1
+        fewer = _n_edges(pool, sized[0]) - 1
         for order in others:
             if self._suffices(pool, first(pool, order, fewer)):
                 sized.append((self._smallest(pool, order), order))

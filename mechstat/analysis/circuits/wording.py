@@ -66,7 +66,7 @@ def _listing(circuit: pd.DataFrame, readers: Sequence[str], descriptions: Mappin
         if index == _MOST_TARGETS_LISTED:
             yield "... and more, in data['circuit']."
             return
-        sources = ", ".join(rows.sort_values("score", key=abs, ascending=False, kind="stable")["source"])
+        sources = ", ".join(route.strongest_first(rows)["source"])
         yield textwrap.fill(f"{target:<9} <- {sources}", 120, subsequent_indent=" " * 13)
     for head in circuit["source"].unique():
         if head in descriptions:

@@ -5,8 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from mechstat.results.result import MEASURE_COLUMNS
-from mechstat.results.text import first_value, label, listed, with_interval
+from mechstat.results.text import first_value, listed, place_of, with_interval
 
 _MOST_NAMED = 3
 
@@ -33,5 +32,4 @@ def highest(table: pd.DataFrame, metric: str) -> str:
 
 
 def _placed(row: Mapping[Any, Any]) -> str:
-    place = label({name: value for name, value in row.items() if name not in MEASURE_COLUMNS})
-    return f"{with_interval(row['value'], row['low'], row['high'])} ({place})"
+    return f"{with_interval(row['value'], row['low'], row['high'])} ({place_of(row)})"

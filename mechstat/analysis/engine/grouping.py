@@ -12,7 +12,7 @@ from torch import Tensor
 from mechstat.core.arguments import as_list
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose, require
-from mechstat.results.result import MEASURE_COLUMNS
+from mechstat.results.text import MEASURE_COLUMNS
 
 By = str | Sequence[str] | None
 

@@ -10,7 +10,7 @@ from mechstat.core.episodes import Episodes
 from mechstat.core.files import portable
 from mechstat.core.task import Predictor, Task, counted
 from mechstat.core.version import __version__
-from mechstat.results.result import MEASURE_COLUMNS
+from mechstat.results.text import MEASURE_COLUMNS
 from mechstat.subject.layout import hides_later_positions
 from mechstat.subject.subject import Subject
 

@@ -185,11 +185,11 @@ def task_of(model: Subject | Predictor, task: Task | None) -> Task:
         if isinstance(model, torch.nn.Module | str):
             check_subject(model)
         task = model.task if isinstance(model, Subject) else None
-    require(
-        not isinstance(task, str | int | list | tuple | dict | Program),
-        "The second argument is the task, such as mechstat.tasks.MeanShift(). To leave it out, give the later "
-        f"arguments by keyword. It is {textwrap.shorten(repr(task), 60)}.",
-    )
+    if isinstance(task, str | int | list | tuple | dict | Program):
+        raise MechstatError(
+            "The second argument is the task, such as mechstat.tasks.MeanShift(). To leave it out, give the later "
+            f"arguments by keyword. It is {textwrap.shorten(repr(task), 60)}."
+        )
     check_declared(task)
     assert task is not None
     return task

@@ -10,8 +10,8 @@ import pandas as pd
 from mechstat.analysis.engine.records import coordinate_table, tidy
 from mechstat.analysis.grid.points import Outcome, at
 from mechstat.analysis.grid.steps import When, between, rows_with_mean
-from mechstat.results.result import MEASURE_COLUMNS, Result
-from mechstat.results.text import with_interval
+from mechstat.results.result import Result
+from mechstat.results.text import MEASURE_COLUMNS, with_interval
 
 
 class Verdict(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 
 from mechstat.analysis.grid.points import MOMENT, Outcome
 from mechstat.results.chart import MEAN_OVER_SEEDS
-from mechstat.results.result import MEASURE_COLUMNS
+from mechstat.results.text import MEASURE_COLUMNS
 from mechstat.stats.intervals import t_quantile
 from mechstat.stats.metrics import within
 

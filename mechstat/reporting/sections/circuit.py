@@ -41,17 +41,17 @@ def _answer(results: Results, task: Task) -> Iterator[str]:
     yield f"As many random ones have {random}."
     yield from route.sentences(circuit)
     yield wording.scope(name)
-    if left_out := _needed_heads(results, outside=set(circuit["source"])):
+    if left_out := _needed_heads(results, in_circuit=set(circuit["source"])):
         yield f"Of the heads whose removal raises the loss most, it leaves out {listed(left_out)}."
 
 
-def _needed_heads(results: Results, outside: set[str]) -> list[str]:
+def _needed_heads(results: Results, in_circuit: set[str]) -> list[str]:
     if "ablate" not in results:
         return []
     harms = rows_of(results["ablate"], "loss_change").sort_values("value", ascending=False)
     needed = harms[(harms["low"] > 0) & (harms["value"] >= _NEEDED * harms["value"].max())]
     names = [f"L{layer}H{head}" for layer, head in zip(needed["layer"], needed["head"], strict=True)]
-    return [name for name in names if name not in outside]
+    return [name for name in names if name not in in_circuit]
 
 
 SECTION = Section("circuit", "Which connections carry it?", ("find_circuit",), _steps, _answer, leads=True)
