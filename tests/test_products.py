@@ -10,7 +10,7 @@ from mechstat.core import products
 
 @pytest.fixture(autouse=True)
 def on_any_processor(monkeypatch):
-    monkeypatch.setattr(products, "_HAS_WIDE_KERNELS", True)
+    monkeypatch.setattr(products, "_CONVOLVES_FASTER", True)
 
 
 @pytest.mark.parametrize("has_bias", [False, True])

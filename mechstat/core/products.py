@@ -8,6 +8,9 @@ from torch import Tensor
 # Below these, setting oneDNN up costs more than it saves.
 _FEWEST_ROWS, _FEWEST_MULTIPLICATIONS = 512, 2**22
 _HAS_WIDE_KERNELS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Older versions of torch don't name the processor.
+_IS_INTELS = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_CONVOLVES_FASTER = _HAS_WIDE_KERNELS and not _IS_INTELS
 
 
 def affine(
@@ -17,6 +20,7 @@ def affine(
 
     Torch multiplies matrices by MKL, which leaves AVX-512 unused on AMD's processors, and convolves by oneDNN, which
     doesn't. So the product is written as a convolution with a kernel of one element, and is then twice as fast there.
+    On Intel's, MKL is the faster.
     """
     if not _is_worth_it(x, W):
         return F.linear(x, W.T, b)
@@ -27,7 +31,7 @@ def affine(
 
 
 def _is_worth_it(x: Tensor, W: Tensor) -> bool:
-    if not (_HAS_WIDE_KERNELS and x.is_cpu and x.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
+    if not (_CONVOLVES_FASTER and x.is_cpu and x.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
         return False
     n_rows = x.shape[:-1].numel()
     return n_rows >= _FEWEST_ROWS and n_rows * W.numel() >= _FEWEST_MULTIPLICATIONS
