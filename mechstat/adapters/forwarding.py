@@ -16,7 +16,7 @@ from mechstat.subject.weights import Weights
 
 
 class Forwarding(Backend):
-    """It does all that `inner` does. A subclass says only what differs."""
+    """It does all that `inner` does, but for running its parts, which would bypass what a subclass changes."""
 
     inner: Backend
 

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
-from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -19,6 +18,8 @@ _PENALTY = 1e-8
 # Newton's step overshoots where the target is saturated, so no term may move the scores by more than this.
 _LONGEST_STEP = 4.0
 _MOST_STEPS, _MOST_HALVINGS = 60, 8
+# Screening takes so many numbers of the factors at a time, which then stay in cache through its several passes.
+_TILE_ELEMENTS = 2**17
 
 
 class Fit(NamedTuple):
@@ -59,19 +60,31 @@ class RowRegression(ABC):
         """The part of each term that normalising a row takes out."""
 
     @abstractmethod
-    def _ignored_squares(self, weighted: Terms, factors: Factors) -> Float[Tensor, "term factor"] | float:
-        """The mean square of that part, for every product of a factor and a term that is `weighted` by the gain."""
+    def _ignored_squares(
+        self, multipliers: Factors, weighted: Factors, weights: Float[Tensor, " row"]
+    ) -> Float[Tensor, "multiplier factor"] | float:
+        """Of that part, for every product of a multiplier and a factor that is `weighted` by the gain."""
 
-    def fit(self, terms: Terms, start: Coefficients | None = None, tolerance: float = 1e-3) -> Fit:
-        """Newton's method, until a step would gain less than `tolerance` of the divergence that is left."""
-        sizes = self.sizes(terms)
+    def fit(
+        self,
+        terms: Terms,
+        start: Coefficients | None = None,
+        tolerance: float = 1e-3,
+        sizes: Coefficients | None = None,
+    ) -> Fit:
+        """Newton's method, until a step would gain less than `tolerance` of the divergence that is left.
+
+        A caller that fits the same terms many times can supply their `sizes`.
+        """
+        sizes = self.sizes(terms) if sizes is None else sizes
         penalty = _PENALTY * sizes.square()
         coefficients = torch.zeros(len(terms), dtype=torch.float64) if start is None else start
         divergence, predicted = self.evaluate(terms, coefficients)
         for _ in range(_MOST_STEPS):
             centred = self._centred(terms, predicted)
-            curvature = self._products(centred, centred, predicted) + torch.diag(penalty)
             slope = self._slopes(centred, predicted) - penalty * coefficients
+            scaled = centred.mul_((self._gain(predicted) * self.weights[:, None]).sqrt()).flatten(1)
+            curvature = (scaled @ scaled.T).double() + torch.diag(penalty)
             step = torch.linalg.solve(curvature + 1e-6 * torch.diag(curvature.diagonal()), slope)
             if step @ slope / 2 < tolerance * divergence + 1e-7:
                 break
@@ -96,15 +109,18 @@ class RowRegression(ABC):
         unshared = variances - (cross * shared).sum(0)
         return (slopes.square() / (2 * unshared)).where(unshared > 1e-4 * variances + 1e-9, 0)
 
-    def gains_of_products(
-        self, fit: Fit, terms: Terms, factors: Factors, squared_factors: Factors
-    ) -> Float[Tensor, "term factor"]:
-        """The score statistic of every term times every factor, without forming those products."""
-        weights = self.weights[:, None]
-        slopes = (terms * (weights * (self.target - fit.predicted))).flatten(1) @ factors.flatten(0, 1)
-        weighted = terms * self._gain(fit.predicted)
-        squares = (weighted * terms * weights).flatten(1) @ squared_factors.flatten(0, 1)
-        variances = squares - self._ignored_squares(weighted, factors)
+    def gains_of_products(self, fit: Fit, multipliers: Factors, factors: Factors) -> Float[Tensor, "multiplier factor"]:
+        """The score statistic of every multiplier times every factor, without forming those products."""
+        slopes, squares, ignored = factors.new_zeros(3, multipliers.shape[-1], factors.shape[-1])
+        errors, gains = (self.target - fit.predicted)[..., None], self._gain(fit.predicted)[..., None]
+        n_rows = max(1, _TILE_ELEMENTS // factors[0].numel())
+        tiles = (each.split(n_rows) for each in (multipliers, factors, errors, gains, self.weights))
+        for some, others, error, gain, weights in zip(*tiles, strict=True):
+            by_row, weighted = weights[:, None, None], others * gain
+            slopes += torch.tensordot(some, others * (error * by_row), ([0, 1], [0, 1]))
+            ignored += self._ignored_squares(some, weighted, weights)
+            squares += torch.tensordot(some.square(), weighted.mul_(others).mul_(by_row), ([0, 1], [0, 1]))
+        variances = squares - ignored
         return (slopes.square() / variances).where(variances > 1e-4 * squares + 1e-12, 0)
 
     def influence(self, fit: Fit, terms: Terms) -> Float[Tensor, "row term"]:
@@ -149,9 +165,10 @@ class SoftmaxRegression(RowRegression):
     def _ignored(self, terms: Terms, predicted: Rows) -> Float[Tensor, "term row 1"]:
         return torch.einsum("trs,rs->tr", terms, predicted)[..., None]
 
-    def _ignored_squares(self, weighted: Terms, factors: Factors) -> Float[Tensor, "term factor"]:
-        means = einsum(weighted, factors, "term row source, row source factor -> row term factor")
-        return einsum(means.square(), self.weights, "row term factor, row -> term factor")
+    def _ignored_squares(
+        self, multipliers: Factors, weighted: Factors, weights: Float[Tensor, " row"]
+    ) -> Float[Tensor, "multiplier factor"]:
+        return torch.tensordot(weights, (multipliers.mT @ weighted).square_(), 1)
 
 
 class LinearRegression(RowRegression):
@@ -174,5 +191,5 @@ class LinearRegression(RowRegression):
     def _ignored(self, terms: Terms, predicted: Rows) -> float:
         return 0.0
 
-    def _ignored_squares(self, weighted: Terms, factors: Factors) -> float:
+    def _ignored_squares(self, multipliers: Factors, weighted: Factors, weights: Float[Tensor, " row"]) -> float:
         return 0.0

@@ -16,6 +16,7 @@ from mechstat.core.outputs import Output, Prediction
 from mechstat.core.task import Task
 from mechstat.subject.edits import Edits
 from mechstat.subject.layout import Layout, Rows
+from mechstat.subject.parts import Parts
 from mechstat.subject.reruns import Reruns
 from mechstat.subject.shape import Shape
 from mechstat.subject.sites import Site
@@ -100,6 +101,10 @@ class Backend(ABC):
     @property
     def weights(self) -> Weights:
         raise Unavailable("This analysis reads a model's weights, and mechstat can't find this model's.")
+
+    def parts(self) -> Parts | None:
+        """None unless the heads and MLPs can be run apart, with no code of the user's left out."""
+        return None
 
     def reruns(self, inputs: Any, rows: Rows, sites: Iterable[Site], trim: bool) -> Reruns:
         return Reruns(partial(self.run, inputs, rows, trim=trim), sites)

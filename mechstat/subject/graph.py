@@ -1,6 +1,7 @@
 """A model as a graph. Writers add to the residual stream, readers take from it, and edges join the two."""
 
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechstat.subject.shape import Shape
-from mechstat.subject.sites import EMBEDDING, HEAD_INPUTS, Site
+from mechstat.subject.sites import EMBEDDING, HEAD_INPUTS, Site, Stream
 from mechstat.subject.weights import Weights
 
 
@@ -79,6 +80,18 @@ class Graph:
                 return joined[self.edges]
             joined = fewer
 
+    def sources(self, kept: Bool[Tensor, " edge"]) -> list[tuple[int, ...]]:
+        """For each reader, the writers whose edges to it are kept."""
+        sources: list[tuple[int, ...]] = [()] * len(self.readers)
+        for writer, reader in compress(self.listed, kept.tolist()):
+            sources[reader] += (writer,)
+        return sources
+
+    @cached_property
+    def inputs(self) -> list[list[int]]:
+        """Each writer's own readers."""
+        return [row.nonzero()[:, 0].tolist() for row in self._feeds]
+
     @cached_property
     def _feeds(self) -> Bool[Tensor, "writer reader"]:
         """Whether the reader is one of the writer's own inputs."""
@@ -107,6 +120,9 @@ class Writes:
             written = activation.movedim(2, 0).flatten(1, 2) @ self._W_O[site.layer]
             return written.unflatten(1, activation.shape[:2])
         return activation[None]
+
+    def of_one(self, writer: Node, activation: Float[Tensor, "episode position width"]) -> Stream:
+        return activation if writer.head is None else activation @ self._W_O[writer.site.layer, writer.head]
 
     def bias(self, site: Site) -> Float[Tensor, " d_model"] | float:
         """What is added there that belongs to no writer."""

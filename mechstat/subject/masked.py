@@ -4,7 +4,6 @@ It is the primitive under any search for a circuit.
 """
 
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,47 +15,16 @@ from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable
 from mechstat.core.outputs import Prediction
 from mechstat.subject.edits import Edit
-from mechstat.subject.graph import Graph, Writes
 from mechstat.subject.layout import ALL_ROWS, Rows, as_rows
-from mechstat.subject.sites import HEAD_INPUTS, Site, Stream, projected
-from mechstat.subject.subject import Subject
-from mechstat.subject.weights import Norm
+from mechstat.subject.sites import EMBEDDING, HEAD_INPUTS, Site, Stream, projected
+from mechstat.subject.sparse import SparseRun
+from mechstat.subject.wiring import Wiring
 
 #: 1 keeps an edge and 0 cuts it. Values in between blend the two. Entries that are no edge are ignored.
 Mask = Float[Tensor, "*episode writer reader"]
 Streams = Float[Tensor, "node episode position d_model"]
 
 _FIRST_INPUTS = [Site(kind, 0) for kind in HEAD_INPUTS]
-
-
-class _Stretch(NamedTuple):
-    """Writers' sites between two norms of the stream. Under pre-LayerNorm, all that a reader sees are one stretch."""
-
-    sites: list[Site]
-    writers: slice
-    norm: Norm | None
-
-
-class Wiring:
-    """What all masked runs of one model share."""
-
-    def __init__(self, model: Subject, queries: Rows = ALL_ROWS) -> None:
-        self.model, self.queries, self.graph = model, queries, Graph(model.shape)
-        weights = model.backend.weights
-        self.writes = Writes(weights)
-        self.norms = {site: weights.norm_after(site) for site in self.graph.writers_at}
-        self.stretches = {site: self._stretches(site) for site in self.graph.readers_at}
-
-    def _stretches(self, readers: Site) -> list[_Stretch]:
-        graph, stretches, sites = self.graph, [], []
-        reaching = [site for site in graph.writers_at if graph.reaches(site, readers)]
-        for site in reaching:
-            sites.append(site)
-            if self.norms[site] or site == reaching[-1]:
-                writers = slice(graph.writers_at[sites[0]].start, graph.writers_at[site].stop)
-                stretches.append(_Stretch(sites, writers, self.norms[site]))
-                sites = []
-        return stretches
 
 
 class MaskedRun:
@@ -69,7 +37,7 @@ class MaskedRun:
             remedy = model.layout(episodes).remedy()
             raise Unavailable(f"A circuit needs an episode and its counterfactual to be as long. {remedy}")
         #: The output with every edge, and with none.
-        self.whole = model.run(episodes, queries=wiring.queries, trim=True)
+        self.whole, own = model.capture(episodes, [EMBEDDING], queries=wiring.queries, trim=True)
         sites = [*wiring.graph.writers_at, *map(projected, _FIRST_INPUTS)]
         self.empty, self._cut = model.capture(counterfactuals, sites, queries=wiring.queries, trim=True)
         self._query_rows = as_rows(model.layout(episodes).query_positions(wiring.queries))
@@ -80,6 +48,10 @@ class MaskedRun:
             total = wiring.writes.of(site, self._cut[site]).sum(0) + wiring.writes.bias(site) + total
             self._totals[site] = self._needed(site, total).contiguous()
             total = 0.0 if wiring.norms[site] else total
+        self._sparse = None
+        if parts := model.backend.parts():
+            cut = {site: self._needed(site, self._cut[site]) for site in wiring.graph.writers_at}
+            self._sparse = SparseRun(wiring, parts, self._query_rows, own[EMBEDDING], cut, self._totals)
 
     @torch.no_grad()
     def check(self) -> None:
@@ -103,6 +75,8 @@ class MaskedRun:
             # A reader that keeps all its edges can have the run's own stream.
             rebuilt = self._with_a_cut_edge(mask)
             if ((mask == 0) | (mask == 1)).all():
+                if self._sparse and rebuilt and mask.ndim == 2:
+                    return self._sparse(mask.cpu() == 1)
                 first = [site for site in rebuilt if site in _FIRST_INPUTS]
                 edits = {projected(site): partial(self._either, site, mask) for site in first}
                 rebuilt = [site for site in rebuilt if site not in _FIRST_INPUTS]
@@ -114,7 +88,7 @@ class MaskedRun:
         def read(site: Site, activation: Tensor) -> Tensor:
             if site.head_axis is None:
                 stream = self._streams(site, mask[..., graph.readers_at[site]], differences)[0]
-                if not self._is_late(site):
+                if not self._wiring.is_late(site):
                     return stream
                 whole = activation.clone()
                 whole[:, self._query_rows] = stream
@@ -136,15 +110,11 @@ class MaskedRun:
         return projection.where(is_kept[..., None, :, None], self._cut[projected(readers)])
 
     def _needed(self, site: Site, values: Float[Tensor, "episode position ..."]) -> Float[Tensor, "episode row ..."]:
-        return values[:, self._query_rows] if self._is_late(site) else values
-
-    def _is_late(self, site: Site) -> bool:
-        """From the last heads' outputs on, only the queries' positions matter."""
-        return not site < Site("z", self._wiring.graph.shape.n_layers - 1)
+        return values[:, self._query_rows] if self._wiring.is_late(site) else values
 
     def _rows_of(self, writers: Site, readers: Site) -> Rows:
         """Those that the readers need, of what is kept of the writers."""
-        return self._query_rows if self._is_late(readers) and not self._is_late(writers) else ALL_ROWS
+        return self._query_rows if self._wiring.is_late(readers) and not self._wiring.is_late(writers) else ALL_ROWS
 
     def _with_a_cut_edge(self, mask: Mask) -> list[Site]:
         graph = self._wiring.graph

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechstat.core.cores import Workers
 from mechstat.core.devices import kind_of
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import require
@@ -56,6 +57,10 @@ class Subject:
 
     def has_hooks(self) -> bool:
         return self.backend.has_hooks()
+
+    def workers(self) -> Workers:
+        """For running several chunks at once. The user's own code may keep state, and so gets one."""
+        return Workers()
 
     def check_fits(self, task: Task) -> None:
         check_declared(task)

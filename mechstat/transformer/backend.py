@@ -11,6 +11,7 @@ from mechstat.core.outputs import Prediction
 from mechstat.subject.backend import Backend
 from mechstat.subject.edits import Edits
 from mechstat.subject.layout import Rows
+from mechstat.subject.parts import Parts
 from mechstat.subject.reruns import Reruns
 from mechstat.subject.shape import Shape
 from mechstat.subject.sites import EMBEDDING, Site, Stream
@@ -18,6 +19,7 @@ from mechstat.subject.weights import Norm, ScoreRule, Vector, Weights
 from mechstat.transformer.embeddings import Inputs, Table
 from mechstat.transformer.layers import LayerNorm
 from mechstat.transformer.network import Network, misfits, replaced_modules
+from mechstat.transformer.shortcuts.parts import NetworkParts
 from mechstat.transformer.shortcuts.passes import Pass, fused_read_out
 from mechstat.transformer.shortcuts.reruns import IncrementalReruns
 from mechstat.transformer.watched import has_own_forward, is_watched
@@ -60,6 +62,9 @@ class NetworkBackend(Backend):
         if self._is_watched():
             return super().reruns(inputs, rows, sites, trim)
         return IncrementalReruns(self.network, self.shape, inputs, rows, sites, trim)
+
+    def parts(self) -> Parts | None:
+        return None if self._is_watched() else NetworkParts(self.network)
 
     def read_out(self, resid: Stream) -> Prediction:
         network = self.network

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import pandas as pd
 
+from mechstat.core.cores import Workers
 from mechstat.core.forms import Form
 from mechstat.core.outputs import Output
 from mechstat.core.task import Task, check_declared
@@ -70,6 +71,9 @@ class Model(Network, Subject):
     @property
     def backend(self) -> NetworkBackend:
         return NetworkBackend(self)
+
+    def workers(self) -> Workers:
+        return Workers.available() if self.device.type == "cpu" and self.backend.parts() else Workers()
 
     def untrained(self) -> "Model | None":
         if len(self.blocks) != self.architecture.n_layers:

@@ -178,7 +178,7 @@ def test_the_areas_of_a_planted_circuit_are_mibs():
 
 def test_the_areas_follow_mibs_recipe_from_circuits_judged_one_by_one(monkeypatch):
     model, orders = small_model(TASK), []
-    monkeypatch.setattr(judging, "first", lambda pool, order, size: orders.append(order) or first(pool, order, size))
+    monkeypatch.setattr(judging, "first", lambda graph, order, size: orders.append(order) or first(graph, order, size))
     result = mechstat.find_circuit(model, TASK, method="attribution", n=8)
     ranked = [Graph(model.shape).names[edge] for edge in orders[0]]
     circuit, pairs = type(result.fitted), next(iter(Sample(TASK, 8, 0).paired(independent(TASK))))

@@ -64,3 +64,16 @@ def test_whitened_dots_use_the_points_up_to_the_destination():
         seen = x[: dest + 1]
         expected[dest, : dest + 1] = x[dest] @ np.linalg.solve(seen.T @ seen + np.eye(3), seen.T)
     assert whitened_dots(torch.tensor(x)[None])[0].numpy() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", [SoftmaxRegression, LinearRegression])
+def test_screening_products_equals_forming_each(kind, monkeypatch):
+    monkeypatch.setattr("mechstat.stats.row_regression._TILE_ELEMENTS", 7 * 6 * 3)
+    terms = torch.tensor(TERMS).float()
+    target = torch.tensor(softmax(TERMS[0] + TERMS[1] * TERMS[2] + NOISE)).float()
+    rows = kind(target, torch.tensor(ALLOWED), torch.tensor(WEIGHTS).float())
+    fit = rows.fit(terms[:0])
+    products = (terms[1:, None] * terms).flatten(0, 1)
+    screened = rows.gains_of_products(fit, terms[1:].movedim(0, -1), terms.movedim(0, -1))
+    # A score statistic is twice the gain.
+    assert screened.flatten().tolist() == pytest.approx((2 * rows.score_gains(fit, terms[:0], products)).tolist(), 1e-3)

@@ -7,8 +7,9 @@ from small import TASKS, small_model
 import mechstat
 from mechstat import Component, MechstatError
 from mechstat.subject.graph import Graph
-from mechstat.subject.masked import MaskedRun, Wiring
+from mechstat.subject.masked import MaskedRun
 from mechstat.subject.shape import Shape
+from mechstat.subject.wiring import Wiring
 
 
 def named_edges(graph):

@@ -12,8 +12,9 @@ from variants import LLAMA, ROTARY, VARIANTS
 import mechstat
 from mechstat import MechstatError
 from mechstat.subject.graph import Graph
-from mechstat.subject.masked import MaskedRun, Wiring
+from mechstat.subject.masked import MaskedRun
 from mechstat.subject.sites import Site
+from mechstat.subject.wiring import Wiring
 from mechstat.transformer.rotary import Rotary
 
 MARKOV = TASKS["every position"]
@@ -24,6 +25,12 @@ COMBINED = {
     "neox, capped and looped": ROTARY
     | {"rotary_dim": 2, "parallel_attn_mlp": True, "n_distinct_layers": 1}
     | {"attn_scores_soft_cap": 2.0, "output_logits_soft_cap": 3.0},
+}
+SPARSELY_RUN = COMBINED | {
+    "post-norm": {"norm_placement": "post"},
+    "linear": VARIANTS["linear rotary"],
+    "relative bias": {"relative_positions": 3},
+    "no MLPs": {"attn_only": True},
 }
 REFUSED = {"direct_attribution": ("output_logits_soft_cap", "caps its outputs")}
 
@@ -72,6 +79,19 @@ def test_a_masked_runs_short_cuts_equal_building_every_stream(fields):
     for mask in (rng.random(shape) < 0.95, rng.random((3, *shape)) < 0.6, rng.random(shape).clip(0, 0.5) * 2):
         mask = torch.from_numpy(mask).double()
         assert_close(some(mask), whole(mask, in_full=True)[:, [7, 2]])
+
+
+@pytest.mark.parametrize("name", ["one query", "every position"])
+@pytest.mark.parametrize("fields", SPARSELY_RUN.values(), ids=SPARSELY_RUN)
+def test_a_circuit_that_reuses_the_nodes_of_earlier_ones_equals_building_every_stream(name, fields):
+    task, rng = TASKS[name], np.random.default_rng(0)
+    model = small_model(task, **{"attention_dir": "causal", "n_layers": 3} | fields).double()
+    run, edges = MaskedRun(Wiring(model), task.sample(2), task.sample(2, seed=1)), Graph(model.shape).edges
+    for density in (0.3, 0.8):
+        kept = torch.from_numpy(rng.random(edges.shape) < density)
+        for writer, reader in rng.permutation(edges.nonzero().numpy())[:6]:
+            kept[writer, reader] ^= True
+            assert_close(run(kept.double()), run(kept.double(), in_full=True))
 
 
 @pytest.mark.usefixtures("quick_fits")

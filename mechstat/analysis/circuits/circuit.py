@@ -12,8 +12,9 @@ from mechstat.core.episodes import Episodes
 from mechstat.core.errors import choose, require
 from mechstat.core.outputs import Prediction
 from mechstat.subject.graph import Graph
-from mechstat.subject.masked import MaskedRun, Wiring
+from mechstat.subject.masked import MaskedRun
 from mechstat.subject.subject import Subject
+from mechstat.subject.wiring import Wiring
 
 #: Pairs of a source and a target, or a table with those two columns.
 Drawn = pd.DataFrame | Iterable[Sequence[str]]

@@ -28,8 +28,8 @@ from mechstat.core.task import Task
 from mechstat.results.result import Result
 from mechstat.stats.metrics import Metric
 from mechstat.subject.graph import Graph
-from mechstat.subject.masked import Wiring
 from mechstat.subject.subject import Subject
+from mechstat.subject.wiring import Wiring
 
 SCORE = Metric("score")
 
@@ -99,7 +99,7 @@ def find_circuit(
     # A search's own scores have no sign, so the cheapest scorer supplies that.
     parts = scores.parts_over(scored, scores.SCORERS[scorer if own_scores is None else "attribution"])
     of_edges = _score_table(study, scored, parts, own_scores)
-    judged = judge(study, Pool(study, wiring, study.sample, keep=False), kept, order, scored.negligible)
+    judged = judge(study, wiring, kept, order, scored.negligible)
 
     size, in_circuit = int(kept.sum()), of_edges[kept.numpy()]
     circuit = in_circuit.rename(columns={"value": "score"})[["source", "target", "score"]].reset_index(drop=True)

@@ -1,6 +1,7 @@
 """What a circuit keeps of the model, on held-out pairs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechstat.analysis.circuits.pruning import Order, first
-from mechstat.analysis.circuits.trials import Kept, Pool, Trial
+from mechstat.analysis.circuits.trials import Kept, Trial
+from mechstat.analysis.engine.sample import Chunk
 from mechstat.analysis.engine.study import Study
 from mechstat.analysis.engine.tally import Tally
+from mechstat.core.outputs import PerQuery, Prediction
 from mechstat.core.randomness import rng_for
 from mechstat.core.task import predictors
 from mechstat.stats.metrics import FAITHFULNESS, NON_NEGATIVE, Metric, ratio_to_baseline, share_of_baseline
+from mechstat.subject.wiring import Wiring
 
 _RANDOM, _CPR = share_of_baseline("faithfulness_random"), share_of_baseline("cpr")
 _COMPLETENESS, _CMD = ratio_to_baseline("completeness"), ratio_to_baseline("cmd")
@@ -35,34 +39,55 @@ class Judged(NamedTuple):
     pooled_curve: pd.DataFrame
 
 
+class _Measured(NamedTuple):
+    """On one chunk."""
+
+    chunk: Chunk
+    baseline: PerQuery
+    #: The model's prediction, and the circuit's.
+    whole: Prediction
+    own: Prediction
+    #: The distance from the model: of each circuit on the curve by its size, of the circuit's complement, and of
+    #: random ones.
+    by_size: dict[int, PerQuery]
+    of_complement: PerQuery
+    at_random: PerQuery
+
+
 @torch.no_grad()
-def judge(study: Study, pool: Pool, kept: Kept, order: Order | None, negligible: float) -> Judged:
+def judge(study: Study, wiring: Wiring, kept: Kept, order: Order | None, negligible: float) -> Judged:
     """A circuit that the user drew has no order, and so no areas."""
     by_share: dict[float, Kept] = {0: torch.zeros_like(kept), 1: torch.ones_like(kept)}
     if order is not None:
-        by_share = {share: first(pool, order, int(share * len(kept))) for share in _CURVE_SHARES}
+        by_share = {share: first(wiring.graph, order, int(share * len(kept))) for share in _CURVE_SHARES}
     on_grid = {int(circuit.sum()): circuit for circuit in by_share.values()}
     points = sorted({*on_grid, int(kept.sum())})
     tally, curve = Tally(study, [{}]), Tally(study, [{"edges": size} for size in points])
     bayes = predictors(study.task).get("bayes")
-    for trial in pool:
-        chunk, prediction = trial.chunk, trial.predict(kept)
-        missed = {size: _missed(trial, circuit) for size, circuit in on_grid.items()}
-        own = study.output.distance(trial.whole, prediction)
-        measures = {FAITHFULNESS: own, _COMPLETENESS: trial.missed(~kept), _RANDOM: _at_random(study, trial, kept)}
-        if order is not None:
-            area = _area_missed([missed[int(by_share[share].sum())] for share in _MIB_SHARES])
-            # The axis begins above zero, and the strip before it is no part of the area under the curve.
-            measures |= {_CPR: area + _MIB_SHARES[0] * trial.baseline, _CMD: area}
-        for metric, values in measures.items():
-            tally.against(chunk, metric, values[None], trial.baseline, negligible)
-        along = missed | {int(kept.sum()): own}
-        curve.against(chunk, FAITHFULNESS, torch.stack([along[size] for size in points]), trial.baseline, negligible)
-        if bayes is not None:
-            exact = study.at_queries(bayes(chunk.episodes))
-            tally.mean(chunk, _FROM_BAYES, study.output.distance(exact, prediction)[None])
-            tally.mean(chunk, _MODEL_FROM_BAYES, study.output.distance(exact, trial.whole)[None])
+    with study.workers.streaming(partial(_measure, study, wiring, kept, on_grid), study.sample) as measured:
+        for chunk, baseline, whole, prediction, missed, of_complement, at_random in measured:
+            own = study.output.distance(whole, prediction)
+            measures = {FAITHFULNESS: own, _COMPLETENESS: of_complement, _RANDOM: at_random}
+            if order is not None:
+                area = _area_missed([missed[int(by_share[share].sum())] for share in _MIB_SHARES])
+                # The axis begins above zero, and the strip before it is no part of the area under the curve.
+                measures |= {_CPR: area + _MIB_SHARES[0] * baseline, _CMD: area}
+            for metric, values in measures.items():
+                tally.against(chunk, metric, values[None], baseline, negligible)
+            along = missed | {int(kept.sum()): own}
+            curve.against(chunk, FAITHFULNESS, torch.stack([along[size] for size in points]), baseline, negligible)
+            if bayes is not None:
+                exact = study.at_queries(bayes(chunk.episodes))
+                tally.mean(chunk, _FROM_BAYES, study.output.distance(exact, prediction)[None])
+                tally.mean(chunk, _MODEL_FROM_BAYES, study.output.distance(exact, whole)[None])
     return Judged(tally.table(), tally.pooled_table(), curve.table(), curve.pooled_table())
+
+
+def _measure(study: Study, wiring: Wiring, kept: Kept, on_grid: Mapping[int, Kept], chunk: Chunk) -> _Measured:
+    trial = Trial(study, wiring, chunk)
+    by_size = {size: _missed(trial, circuit) for size, circuit in on_grid.items()}
+    own, controls = trial.predict(kept), (trial.missed(~kept), _at_random(study, trial, kept))
+    return _Measured(chunk, trial.baseline, trial.whole, own, by_size, *controls)
 
 
 def _missed(trial: Trial, circuit: Kept) -> Float[Tensor, "episode query"]:

@@ -7,6 +7,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechstat.analysis.circuits.trials import Kept, PerEdge, Pool
+from mechstat.subject.graph import Graph
 
 #: Every edge's number, from the most needed to the least.
 Order = Int[Tensor, " edge"]
@@ -45,7 +46,7 @@ def greedy(pool: Pool) -> Pruned:
 
 def refined(pool: Pool, order: Order, size: int, runs: int) -> Order:
     """The order, with its first `size` edges sorted again by cutting the cheapest each time, within so many runs."""
-    kept = first(pool, order, size)
+    kept = first(pool.graph, order, size)
     loss, gone = pool.loss(kept), list[int]()
     # A cost is measured again only when it is the least, since a cut changes most of the others little.
     costs = {edge: -torch.inf for edge in order[:size].flip(0).tolist() if kept[edge]}
@@ -66,9 +67,9 @@ def refined(pool: Pool, order: Order, size: int, runs: int) -> Order:
     return torch.tensor(list(dict.fromkeys([*leading, *order.tolist()])))
 
 
-def first(pool: Pool, order: Order, size: int) -> Kept:
+def first(graph: Graph, order: Order, size: int) -> Kept:
     """The first so many edges, without those that lead nowhere."""
-    return pool.graph.connected(torch.zeros(len(order), dtype=torch.bool).index_fill(0, order[:size], True))
+    return graph.connected(torch.zeros(len(order), dtype=torch.bool).index_fill(0, order[:size], True))
 
 
 def without(pool: Pool, kept: Kept, edge: int) -> Kept:

@@ -64,7 +64,7 @@ SCORERS: Mapping[str, Scorer] = {"exact": exact, "attribution": attribution, "in
 
 
 def parts_over(pool: Pool, scorer: Scorer) -> Parts:
-    by_trial = [scorer(trial, len(pool.graph.listed)) for trial in pool]
+    by_trial = pool.map(lambda trial: scorer(trial, len(pool.graph.listed)))
     return Parts(*(torch.cat(parts) for parts in zip(*by_trial, strict=True)))
 
 

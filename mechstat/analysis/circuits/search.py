@@ -17,7 +17,7 @@ from mechstat.analysis.circuits.trials import Kept, PerEdge, Pool
 from mechstat.analysis.engine.sample import Sample
 from mechstat.analysis.engine.study import Study
 from mechstat.core.randomness import rng_for
-from mechstat.subject.masked import Wiring
+from mechstat.subject.wiring import Wiring
 
 METHODS = ("auto", "exact", "greedy", "attribution", "integrated", "mask")
 
@@ -46,7 +46,7 @@ class Search:
         choosing = self._pool(self.budget.choosing, "choosing")
         orders, own_scores = self._orders(method)
         size, order = self._best(choosing, orders)
-        return Found(order, first(choosing, order, size), own_scores)
+        return Found(order, first(choosing.graph, order, size), own_scores)
 
     def _orders(self, method: str) -> tuple[list[Order], PerEdge | None]:
         if method == "auto":
@@ -79,7 +79,7 @@ class Search:
         sized = [(self._smallest(pool, leading), leading)]
         fewer = _n_edges(pool, sized[0]) - 1
         for order in others:
-            if self._suffices(pool, first(pool, order, fewer)):
+            if self._suffices(pool, first(pool.graph, order, fewer)):
                 sized.append((self._smallest(pool, order), order))
         return min(sized, key=partial(_n_edges, pool))
 
@@ -104,7 +104,7 @@ class Search:
 
         @cache
         def suffices(size: int) -> bool:
-            return self._suffices(pool, first(pool, order, size))
+            return self._suffices(pool, first(pool.graph, order, size))
 
         sizes = [0, *np.unique(np.geomspace(2, len(order), _SIZES_TRIED).round().astype(int)).tolist()]
         step = next((step for step in range(1, len(sizes)) if suffices(sizes[step])), len(sizes) - 1)
@@ -127,7 +127,7 @@ def _with_some_to_spare(size: int) -> int:
 
 def _n_edges(pool: Pool, start: tuple[int, Order]) -> int:
     size, order = start
-    return int(first(pool, order, size).sum())
+    return int(first(pool.graph, order, size).sum())
 
 
 def _descending(values: PerEdge) -> Order:

@@ -1,6 +1,6 @@
 """Trying masks of the graph's edges on pairs of an episode and its counterfactual."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import cycle
 
@@ -11,15 +11,18 @@ from torch import Tensor
 from mechstat.analysis.behaviour.adequacy import NEGLIGIBLE, NEGLIGIBLE_SHARE, best_constant
 from mechstat.analysis.engine.sample import Chunk, Sample
 from mechstat.analysis.engine.study import Study, checked
+from mechstat.core.cores import Outcome
 from mechstat.core.outputs import PerQuery, Prediction
-from mechstat.subject.masked import MaskedRun, Wiring
+from mechstat.subject.masked import MaskedRun
+from mechstat.subject.sparse import RUNS_REMEMBERED
+from mechstat.subject.wiring import Wiring
 
 #: One number for each edge, in the order of `Graph.listed`.
 PerEdge = Float[Tensor, "*episode edge"]
 Kept = Bool[Tensor, " edge"]
 
 # The most numbers that a pool's captured runs may hold. Past that they are made again at each use.
-_KEPT_NUMBERS = 2**26
+_KEPT_NUMBERS = 2**27
 
 
 class Trial:
@@ -49,21 +52,28 @@ class Trial:
 class Pool:
     """A sample of pairs, to be run many times."""
 
-    def __init__(self, study: Study, wiring: Wiring, sample: Sample, keep: bool = True) -> None:
+    def __init__(self, study: Study, wiring: Wiring, sample: Sample) -> None:
         self._study, self._wiring, self.sample, self.graph = study, wiring, sample, wiring.graph
         shape = study.model.shape
-        per_episode = 5 * shape.n_layers * study.layout.n_positions * shape.d_model
-        self._kept = list(self._made()) if keep and sample.n * per_episode <= _KEPT_NUMBERS else None
+        per_episode = (5 + 2 * RUNS_REMEMBERED) * shape.n_layers * study.layout.n_positions * shape.d_model
+        self._kept: list[Trial] | None = None
+        if sample.n * per_episode <= _KEPT_NUMBERS:
+            self._kept = study.workers.map(self._trial, sample)
 
     def __iter__(self) -> Iterator[Trial]:
-        return self._made() if self._kept is None else iter(self._kept)
+        return map(self._trial, self.sample) if self._kept is None else iter(self._kept)
+
+    def map(self, work: Callable[[Trial], Outcome]) -> list[Outcome]:
+        if self._kept is None:
+            return self._study.workers.map(lambda chunk: work(self._trial(chunk)), self.sample)
+        return self._study.workers.map(work, self._kept)
 
     def endless(self) -> Iterator[Trial]:
         return (trial for pool in cycle([self]) for trial in pool)
 
     @cached_property
     def baselines(self) -> Float[Tensor, " episode"]:
-        return torch.cat([trial.baseline.mean(1) for trial in self])
+        return torch.cat(self.map(lambda trial: trial.baseline.mean(1)))
 
     @property
     def baseline(self) -> float:
@@ -78,7 +88,7 @@ class Pool:
 
     @torch.no_grad()
     def missed(self, kept: Kept) -> Float[Tensor, " episode"]:
-        return torch.cat([trial.missed(kept).mean(1) for trial in self])
+        return torch.cat(self.map(lambda trial: trial.missed(kept).mean(1)))
 
     def loss(self, kept: Kept) -> float:
         """1 less the faithfulness."""
@@ -90,5 +100,5 @@ class Pool:
         trial = next(iter(self))
         return len(trial) >= 8 and float(trial.missed(kept).mean(1).median()) > 2 * allowed_loss * self.baseline + 1e-9
 
-    def _made(self) -> Iterator[Trial]:
-        return (Trial(self._study, self._wiring, chunk) for chunk in self.sample)
+    def _trial(self, chunk: Chunk) -> Trial:
+        return Trial(self._study, self._wiring, chunk)

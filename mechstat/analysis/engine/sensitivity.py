@@ -17,10 +17,14 @@ from mechstat.subject.sites import Site
 Importance = Float[Tensor, "layer head dest"]
 
 
-def random_projection(study: Study, prediction: Prediction, rng: np.random.Generator) -> Tensor:
+def random_signs(study: Study, prediction: Prediction, rng: np.random.Generator) -> Tensor:
+    """For a `projection` of this prediction, or of any other of its shape."""
+    return torch.from_numpy(rng.choice([-1.0, 1.0], study.output.euclidean(prediction.cpu().double()).shape))
+
+
+def projection(study: Study, prediction: Prediction, signs: Tensor) -> Tensor:
     """A number whose squared gradient is, on average, how fast the distance from this prediction grows."""
-    coordinates = study.output.euclidean(prediction.cpu().double())
-    return (coordinates * torch.from_numpy(rng.choice([-1.0, 1.0], coordinates.shape))).sum()
+    return (study.output.euclidean(prediction.cpu().double()) * signs).sum()
 
 
 def head_sensitivities(study: Study, sample: Sample) -> tuple[Importance, Float[Tensor, "layer head d_head d_head"]]:
@@ -44,6 +48,5 @@ def _gradient_in_results(
     nudges = {site: like.new_zeros(size, requires_grad=True) for site in shape.sites("z")}
     edits = {site: nudge.add for site, nudge in nudges.items()}
     prediction = study.model.run(episodes, edits, queries=study.queries, trim=True)
-    return (
-        torch.stack(torch.autograd.grad(random_projection(study, prediction, rng), list(nudges.values()))).cpu().float()
-    )
+    projected = projection(study, prediction, random_signs(study, prediction, rng))
+    return torch.stack(torch.autograd.grad(projected, list(nudges.values()))).cpu().float()

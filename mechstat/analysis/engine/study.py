@@ -18,6 +18,7 @@ from mechstat.analysis.engine.mixing import Mixing, find_mixing
 from mechstat.analysis.engine.records import caveats, describe, doubtful_rows, warnings
 from mechstat.analysis.engine.sample import Sample
 from mechstat.analysis.engine.visibility import leak_notes, rounding_notes
+from mechstat.core.cores import Workers
 from mechstat.core.devices import check_full_precision
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import MechstatError, require, whole_number
@@ -94,6 +95,10 @@ class Study:
         if not isinstance(self._model, Subject):
             raise MechstatError(f"{self.analysis} looks inside a model, and a function has no inside.")
         return self._model
+
+    @cached_property
+    def workers(self) -> Workers:
+        return self.model.workers()
 
     @cached_property
     def layout(self) -> Layout:

@@ -1,6 +1,7 @@
 """Collects each episode's sums as the chunks go by, and turns them into a table with intervals."""
 
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -72,7 +73,10 @@ class _Points(_Sums):
 
 
 class Tally:
-    """Every method takes the values of all the cells, or of those in `cells`, as one tensor."""
+    """Every method takes the values of all the cells, or of those in `cells`, as one tensor.
+
+    Several threads may each add a chunk's means and ratios at once.
+    """
 
     def __init__(self, study: Study, cells: Sequence[Coordinates]) -> None:
         clash = {name for cell in cells for name in cell} & set(study.grouping.by)
@@ -81,6 +85,7 @@ class Tally:
         self._cells = cells
         # In the order of their rows. A count has no store until there is something to count.
         self._stores: dict[Metric, _Sums | None] = {}
+        self._allocating = threading.Lock()
         self._labels = {name: like.new_zeros(self._n) for name, like in self._grouping.labels(study.example).items()}
 
     def add(
@@ -184,18 +189,19 @@ class Tally:
         return tidy(rows)
 
     def _keep(self, kind: type[_Sums], chunk: Chunk, metric: Metric, terms: Tensor, cells: Cells) -> None:
-        store = self._stores.get(metric)
-        if store is None:
-            shape = (len(self._cells), self._n, *terms.shape[2:])
-            require_memory(
-                math.prod(shape) * kind.dtype.itemsize, f"Keeping {metric.name}", "Lower n, or choose fewer queries."
-            )
-            values = torch.zeros(shape, dtype=kind.dtype)
-            store = self._stores[metric] = kind(values, torch.zeros(len(self._cells), dtype=torch.bool))
+        with self._allocating:
+            store = self._stores[metric] = self._stores.get(metric) or self._allocated(kind, metric, terms)
         store.values[cells, chunk.span] = terms.to(kind.dtype)
         store.filled[cells] = True
         for name, labels in self._grouping.labels(chunk.episodes).items():
             self._labels[name][chunk.span] = labels
+
+    def _allocated(self, kind: type[_Sums], metric: Metric, terms: Tensor) -> _Sums:
+        shape = (len(self._cells), self._n, *terms.shape[2:])
+        require_memory(
+            math.prod(shape) * kind.dtype.itemsize, f"Keeping {metric.name}", "Lower n, or choose fewer queries."
+        )
+        return kind(torch.zeros(shape, dtype=kind.dtype), torch.zeros(len(self._cells), dtype=torch.bool))
 
     def _points_like(self, predictions: Predictions) -> _Sums:
         if store := self._stores.get(SPEARMAN):

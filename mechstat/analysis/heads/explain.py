@@ -26,7 +26,7 @@ from mechstat.analysis.heads.formulas.values import ValueMap, fit_values
 from mechstat.core.episodes import Episodes
 from mechstat.core.errors import Unavailable, whole_number
 from mechstat.core.heads import Head
-from mechstat.core.processor import keep_freed_memory
+from mechstat.core.processor import flushing_denormals, keep_freed_memory
 from mechstat.core.queries import Queries
 from mechstat.core.task import Task
 from mechstat.results.result import Result
@@ -40,9 +40,12 @@ _HEADS_AFFORDED = 12
 _COST_OF_AN_ENTRY = 250
 _ROWS_PER_DIMENSION = 16
 _FEWEST_FOR_TRIALS = 32
+# On a CPU, the most numbers in a chunk's stream. The fits' backward passes then stay in cache.
+_LARGEST_STREAM = 2**18
 
 
 @entry_point
+@flushing_denormals()
 def explain(
     model: Subject,
     task: Task | None = None,
@@ -81,6 +84,7 @@ def explain(
     library = relations_of(scene)
     own = task_relations(task, task.sample(8, seed), taken=[relation.name for relation in library])
     library += [with_reach(relation, scene) for relation in own]
+    study.sample = replace(study.sample, chunk_size=_chunk_size(study))
     size, fresh = _fitting_size(study), study.sample.for_fitting
 
     keep_freed_memory()
@@ -129,6 +133,13 @@ def explain(
         threshold=surveyed.threshold,
         tuned=fit.tuned,
     )
+
+
+def _chunk_size(study: Study) -> int:
+    if study.model.device.type != "cpu":
+        return study.sample.chunk_size
+    per_episode = study.layout.n_positions * study.model.shape.d_model
+    return min(study.sample.chunk_size, max(1, _LARGEST_STREAM // per_episode))
 
 
 def _fitting_size(study: Study) -> int:

@@ -17,6 +17,7 @@ from mechstat.subject.layout import ALL_ROWS, Rows, as_rows, picked
 from mechstat.subject.reruns import Patch, Patched, Reruns
 from mechstat.subject.shape import Shape
 from mechstat.subject.sites import EMBEDDING, Site, Stream
+from mechstat.transformer.attention import PerHead, weighted_values
 from mechstat.transformer.edits import BlockEdits
 from mechstat.transformer.embeddings import Inputs
 from mechstat.transformer.network import Network
@@ -101,9 +102,13 @@ class IncrementalReruns(Reruns):
                 continue
             rows = as_rows(positions)
             if site.head_axis is not None:
-                # A new query or pattern moves only its own row, so one pass with all replaced serves every patch.
-                z = z_with_replaced(region.positions if site.kind in ("k", "v") else None)
-                yield _Change(index, positions, self._attn_out_with(z, site.layer, region.heads, rows))
+                heads = ALL_ROWS if region.heads is None else as_rows(region.heads)
+                if site.kind == "pattern":
+                    z = weighted_values(values[:, heads][:, :, rows], self._base_values(site.layer)[:, :, heads])
+                else:
+                    # A new query moves only its own row, so one pass with all replaced serves every patch.
+                    z = z_with_replaced(region.positions if site.kind in ("k", "v") else None)[:, rows][:, :, heads]
+                yield _Change(index, positions, self._attn_out_with(z, site.layer, heads, rows))
                 continue
             unchanged = site.kind == "resid_pre" and torch.equal(values[:, rows], self._entering(site.layer)[:, rows])
             if not unchanged:
@@ -115,7 +120,7 @@ class IncrementalReruns(Reruns):
         return replacement(self.activations[site])
 
     def _z_under(self, region: Region, values: Tensor) -> Float[Tensor, "episode position head d_head"]:
-        """Every head's output, with new values in a region of the queries, keys, values or patterns."""
+        """Every head's output, with new values in a region of the queries, keys or values."""
         site = region.site
         block, rows = self._network.blocks[site.layer], as_rows(self._reach.needed(site.layer))
         edit = confined({site: Constant(values)}, [region])[site]
@@ -123,11 +128,10 @@ class IncrementalReruns(Reruns):
         z = FusedBlock(block, taps, Prepared(self._base_projections(site.layer))).z(self._entering(site.layer))
         return padded(z, rows, self._n_positions)
 
-    def _attn_out_with(self, z: Tensor, layer: int, heads: tuple[int, ...] | None, rows: Rows) -> Stream:
+    def _attn_out_with(self, z: PerHead, layer: int, heads: Rows, rows: Rows) -> Stream:
         """Attention's output when some heads take this z. The others' share of it is not computed again."""
-        chosen = ALL_ROWS if heads is None else as_rows(heads)
-        difference = z[:, rows][:, :, chosen] - self.activations[Site("z", layer)][:, rows][:, :, chosen]
-        W_O = self._network.blocks[layer].attn.W_O[chosen]
+        difference = z - self.activations[Site("z", layer)][:, rows][:, :, heads]
+        W_O = self._network.blocks[layer].attn.W_O[heads]
         return self.activations[Site("attn_out", layer)][:, rows] + affine(difference.flatten(2), W_O.flatten(0, 1))
 
     def _batches(self, site: Site, changes: Iterable[_Change]) -> Iterator[list[_Change]]:
@@ -223,6 +227,9 @@ class IncrementalReruns(Reruns):
         if layer not in self._projections:
             self._projections[layer] = FusedBlock(self._network.blocks[layer]).projections(self._entering(layer))
         return self._projections[layer]
+
+    def _base_values(self, layer: int) -> PerHead:
+        return self._base_projections(layer)[:, :, 2]
 
     def _before_mlp_out(self, layer: int, episodes: slice) -> Stream:
         if self._shape.parallel:

@@ -6,7 +6,8 @@ better, so all are then tuned on the output together, held near the first fit.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechstat.analysis.engine.sample import Sample
-from mechstat.analysis.engine.sensitivity import random_projection
+from mechstat.analysis.engine.sensitivity import projection, random_signs
 from mechstat.analysis.engine.study import Study, checked
 from mechstat.analysis.heads.formulas.formula import Formula, Formulas, Term
 from mechstat.analysis.heads.formulas.relations import Relation
@@ -38,6 +39,8 @@ _PRICE_OF_MISFIT = 0.0005
 _HELD = 1e8
 # Tuning stops once a step promises less than this share of the loss.
 _STEPS, _LEAST_GAIN = 5, 0.01
+# After some heads have been put back, the others need only a few more.
+_FURTHER_STEPS = 2
 # Random projections of the output for each coefficient, from which its curvature is estimated.
 _PROJECTIONS = 8
 
@@ -63,6 +66,15 @@ class _Derivatives(NamedTuple):
     gradients: Influence
     #: Gauss-Newton's. It is zero unless it was asked for.
     curvature: Curvature
+
+
+class _Point(NamedTuple):
+    """Where a descent stands."""
+
+    coefficients: Coefficients
+    derivatives: _Derivatives
+    #: The share of a full step that it takes next.
+    length: float = 1.0
 
 
 class _Batch(NamedTuple):
@@ -103,7 +115,7 @@ def _fit_patterns(study: Study, formulas: Formulas, surveyed: Survey, sample: Sa
     for head, formula in by_head.items():
         wanted[head.layer] += formula.relations
     rows = draw_rows(study, sample, surveyed, formulas, wanted)
-    fits = [_fit_pattern(rows[head.layer], head, formula, sample.n) for head, formula in by_head.items()]
+    fits = study.workers.map(lambda head: _fit_pattern(rows[head.layer], head, by_head[head], sample.n), by_head)
     coefficients, influence, curvature, saturated = zip(*fits, strict=True)
     return _PatternFit(
         torch.cat(coefficients), torch.cat(influence, 1), torch.block_diag(*curvature), torch.cat(saturated)
@@ -135,29 +147,37 @@ class _Output:
         self._study, self._formulas, self._sample = study, formulas, sample
         self._scale = 1 / (max(surveyed.cost_of_even, surveyed.negligible) * sample.n * len(study.grouping.queries))
         episodes = (chunk.episodes for chunk in sample)
-        self._batches = [_Batch(some, formulas.scene(some), study.predict(some)) for some in episodes]
+        self._batches = study.workers.map(
+            lambda some: _Batch(some, formulas.scene(some), study.predict(some)), episodes
+        )
 
     @torch.no_grad()
     def loss(self, coefficients: Coefficients) -> float:
-        return sum(float(self._loss(batch, self._predict(batch, coefficients))) for batch in self._batches)
+        def of(batch: _Batch) -> float:
+            return float(self._loss(batch, self._predict(batch, coefficients)))
+
+        return sum(self._study.workers.map(of, self._batches))
+
+    def derivatives(self, coefficients: Coefficients, with_curvature: bool) -> _Derivatives:
+        study, rng = self._study, rng_for(self._sample.seed, "curvature")
+        n_projections = math.ceil(_PROJECTIONS * len(coefficients) / self._sample.n) if with_curvature else 0
+        pieces = (
+            (batch, [random_signs(study, batch.prediction, rng) for _ in range(n_projections)])
+            for batch in self._batches
+        )
+        parts = study.workers.map(lambda piece: self._derivatives_on(*piece, coefficients), pieces)
+        losses, gradients, curvatures = zip(*parts, strict=True)
+        return _Derivatives(sum(losses), torch.cat(gradients), torch.stack(curvatures).sum(0))
 
     @torch.enable_grad()
-    def derivatives(self, coefficients: Coefficients, with_curvature: bool) -> _Derivatives:
-        rng = rng_for(self._sample.seed, "curvature")
-        n_projections = math.ceil(_PROJECTIONS * len(coefficients) / self._sample.n) if with_curvature else 0
-        total, gradients, curvature = 0.0, list[Tensor](), coefficients.new_zeros(len(coefficients), len(coefficients))
-        for batch in self._batches:
-            each = coefficients.repeat(len(batch.episodes), 1).requires_grad_()
-            prediction = self._predict(batch, each)
-            for _ in range(n_projections):
-                (projected,) = torch.autograd.grad(
-                    random_projection(self._study, prediction, rng), each, retain_graph=True
-                )
-                curvature += 2 * self._scale / n_projections * projected.T @ projected
-            loss = self._loss(batch, prediction)
-            gradients += torch.autograd.grad(loss, each)
-            total += loss.item()
-        return _Derivatives(total, torch.cat(gradients), curvature)
+    def _derivatives_on(self, batch: _Batch, signs: Sequence[Tensor], coefficients: Coefficients) -> _Derivatives:
+        each = coefficients.repeat(len(batch.episodes), 1).requires_grad_()
+        prediction, curvature = self._predict(batch, each), coefficients.new_zeros(len(coefficients), len(coefficients))
+        for some in signs:
+            (projected,) = torch.autograd.grad(projection(self._study, prediction, some), each, retain_graph=True)
+            curvature += 2 * self._scale / len(signs) * projected.T @ projected
+        loss = self._loss(batch, prediction)
+        return _Derivatives(loss.item(), torch.autograd.grad(loss, each)[0], curvature)
 
     def _predict(self, batch: _Batch, coefficients: Tensor) -> Prediction:
         edits = self._formulas.with_coefficients(coefficients).edits(batch.scene)
@@ -170,33 +190,40 @@ class _Output:
 def _tune(
     output: _Output, chosen: Formulas, fit: _PatternFit, harmed: Callable[[Formulas], Collection[Head]]
 ) -> tuple[Coefficients, Influence]:
-    """Afresh, with the heads that it harms held to their own patterns, until it harms no others."""
-    start, held = output.derivatives(fit.coefficients, with_curvature=True), set[Head]()
-    while True:
-        prices = [_HELD if head in held else 1.0 for head, formula in chosen.by_head.items() for _ in formula.terms]
-        anchor = _PRICE_OF_MISFIT * fit.curvature * fit.curvature.new_tensor(prices)
-        coefficients = _descend(output, fit, anchor, start)
-        if held.issuperset(heads := harmed(chosen.with_coefficients(coefficients))):
-            break
-        held.update(heads)
+    """The heads that it harms are put back and held to their own patterns, until it harms no others."""
+    start = _Point(fit.coefficients, output.derivatives(fit.coefficients, with_curvature=True))
+    held, anchor = set[Head](), _PRICE_OF_MISFIT * fit.curvature
+    point = _descend(output, fit, anchor, start, start, _STEPS)
+    while heads := set(harmed(chosen.with_coefficients(point.coefficients))) - held:
+        held |= heads
+        is_held = torch.tensor([head in held for head, formula in chosen.by_head.items() for _ in formula.terms])
+        anchor = _PRICE_OF_MISFIT * fit.curvature * torch.where(is_held, _HELD, 1.0)
+        put_back = fit.coefficients.where(is_held, point.coefficients)
+        point = _Point(put_back, output.derivatives(put_back, with_curvature=False), point.length)
+        # The others may have been worth their changes only beside those that are now undone.
+        point = min(point, start, key=partial(_objective, fit, anchor))
+        point = _descend(output, fit, anchor, start, point, _STEPS if point is start else _FURTHER_STEPS)
     # A term that was saturated at the start may no longer be, and its interval needs the curvature where it ended.
-    end = output.derivatives(coefficients, with_curvature=True)
-    return coefficients, torch.linalg.solve(end.curvature + anchor, (fit.influence @ anchor - end.gradients).T).T
+    end = output.derivatives(point.coefficients, with_curvature=True)
+    influence = torch.linalg.solve(end.curvature + anchor, (fit.influence @ anchor - end.gradients).T).T
+    return point.coefficients, influence
 
 
-def _descend(output: _Output, fit: _PatternFit, anchor: Curvature, start: _Derivatives) -> Coefficients:
-    """Gauss-Newton steps on the output's loss plus the patterns', which is taken as quadratic about its minimum."""
-    coefficients, objective, gradients, length = fit.coefficients, start.loss, start.gradients, 1.0
-    for _ in range(_STEPS):
-        slope = gradients.sum(0) + anchor @ (coefficients - fit.coefficients)
-        step = torch.linalg.solve(start.curvature + anchor, slope).masked_fill(fit.saturated, 0)
-        if abs(step @ slope) / 2 < _LEAST_GAIN * objective:
+def _objective(fit: _PatternFit, anchor: Curvature, point: _Point) -> float:
+    """The output's loss plus the patterns', which is taken as quadratic about its minimum."""
+    moved = point.coefficients - fit.coefficients
+    return point.derivatives.loss + float(moved @ anchor @ moved) / 2
+
+
+def _descend(output: _Output, fit: _PatternFit, anchor: Curvature, start: _Point, point: _Point, steps: int) -> _Point:
+    """Gauss-Newton steps from the point, all with the curvature at the start."""
+    objective = partial(_objective, fit, anchor)
+    for _ in range(steps):
+        slope = point.derivatives.gradients.sum(0) + anchor @ (point.coefficients - fit.coefficients)
+        step = torch.linalg.solve(start.derivatives.curvature + anchor, slope).masked_fill(fit.saturated, 0)
+        if abs(step @ slope) / 2 < _LEAST_GAIN * objective(point):
             break
-        tried = coefficients - length * step
-        loss, their_gradients, _ = output.derivatives(tried, with_curvature=False)
-        loss += float((tried - fit.coefficients) @ anchor @ (tried - fit.coefficients)) / 2
-        if loss < objective:
-            coefficients, objective, gradients = tried, loss, their_gradients
-        else:
-            length /= 3
-    return coefficients
+        coefficients = point.coefficients - point.length * step
+        tried = _Point(coefficients, output.derivatives(coefficients, with_curvature=False), point.length)
+        point = tried if objective(tried) < objective(point) else point._replace(length=point.length / 3)
+    return point

@@ -1,6 +1,5 @@
 """A head's pattern as a formula, and a model's formulas together."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -87,10 +86,11 @@ class Formulas:
         episodes = episodes.replace(**{name: 0 * episodes.inputs[name] for name in self.model.encoding.unseen_inputs})
         return Scene(self.model.encoding.form, self.model.layout(episodes), self.mixing, episodes)
 
-    def by_layer(self, scene: Scene) -> list[Patterns]:
+    def by_layer(self, scene: Scene, n_layers: int | None = None) -> list[Patterns]:
+        """Of all layers, or of the first few."""
         shape, patterns = self.model.shape, list[Patterns]()
         values: dict[Relation, Values] = {}
-        for layer in range(shape.n_layers):
+        for layer in range(n_layers or shape.n_layers):
             formulas = [self.by_head.get(Head(layer, head), Formula()) for head in range(shape.n_heads)]
             needed = {factor for formula in formulas for factor in formula.relations}
             values |= {relation: relation.values(scene, patterns) for relation in needed - values.keys()}
@@ -118,16 +118,20 @@ def as_edits(model: Subject, kind: str, by_layer: Sequence[Tensor]) -> Edits:
 
 
 def product_of(factors: Iterable[Tensor]) -> Tensor:
-    return reduce(torch.mul, factors)
+    """The smallest first, so that it is spread over episodes and positions as late as can be."""
+    return reduce(torch.mul, sorted((factor.float() for factor in factors), key=Tensor.numel))
 
 
 def _pattern(
     formula: Formula, scene: Scene, layer: int, values: Mapping[Relation, Values]
 ) -> Float[Tensor, "episode dest source"]:
-    visible, linear = scene.visible(layer), scene.mixing.linear
-    scores = torch.zeros(1, *visible.shape, dtype=torch.float32).masked_fill(~visible, 0 if linear else -math.inf)
     terms = [product_of(values[factor] for factor in term) for term in formula.terms]
-    # The smallest first, so that the sum is spread over episodes and positions as late as can be.
-    for index in sorted(range(len(terms)), key=lambda index: terms[index].numel()):
-        scores = torch.addcmul(scores, formula.coefficients[..., index].float().reshape(-1, 1, 1), terms[index].float())
-    return (scores * visible if linear else scores.softmax(-1)).expand(len(scene), -1, -1)
+    coefficients, scores = torch.atleast_2d(formula.coefficients.float()), scene.even_scores(layer)
+    # Those that are the same in every episode are summed by one product.
+    if fixed := [index for index, term in enumerate(terms) if len(term) == 1]:
+        stacked = torch.cat([terms[index].expand_as(scores) for index in fixed])
+        scores = torch.addmm(scores.flatten(), coefficients[:, fixed], stacked.flatten(1)).view(-1, *scores.shape[1:])
+    for index, term in enumerate(terms):
+        if index not in fixed:
+            scores = torch.addcmul(scores, coefficients[:, index, None, None], term)
+    return (scores * scene.visible(layer) if scene.mixing.linear else scores.softmax(-1)).expand(len(scene), -1, -1)

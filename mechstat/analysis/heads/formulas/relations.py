@@ -148,9 +148,11 @@ def _is_token(token: int, scene: Scene) -> Tensor:
 
 
 def _match(of_dest: int, of_source: int, scene: Scene) -> Values:
-    dest = scene.tokens_back(of_dest)
+    dest, source = scene.tokens_back(of_dest).float(), scene.tokens_back(of_source).float()
+    # In floats throughout, which is ten times faster than making booleans and converting them.
+    matches = dest.new_empty(len(scene), *scene.distance.shape)
     # Two missing tokens are no match.
-    return dest.masked_fill(dest < 0, -2)[:, :, None] == scene.tokens_back(of_source)[:, None]
+    return torch.eq(dest.masked_fill(dest < 0, -2)[:, :, None], source[:, None], out=matches)
 
 
 def _of_points() -> Iterator[Relation]:

@@ -1,7 +1,6 @@
 """A sample of the rows of a layer's patterns, with every relation's value along them."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,9 +8,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechstat.analysis.engine.sample import Sample
+from mechstat.analysis.engine.sample import Chunk, Sample
 from mechstat.analysis.engine.study import Study
-from mechstat.analysis.heads.formulas.formula import Formulas, Term, product_of
+from mechstat.analysis.heads.formulas.formula import Formulas, Term
 from mechstat.analysis.heads.formulas.relations import Relation
 from mechstat.analysis.heads.formulas.survey import Survey
 from mechstat.core.heads import Head
@@ -38,8 +37,12 @@ class Rows:
         return kind(self.patterns[:, head.head].contiguous(), self.allowed, self.weights[:, head.head])
 
     def terms(self, terms: Sequence[Term]) -> Float[Tensor, "term row source"]:
-        values = [product_of(self.relations[factor] for factor in term) for term in terms]
-        return torch.stack(values) if values else self.patterns.new_zeros(0, *self.allowed.shape)
+        values = self.patterns.new_empty(len(terms), *self.allowed.shape)
+        for product, (first, *others) in zip(values, terms, strict=True):
+            product.copy_(self.relations[first])
+            for factor in others:
+                product *= self.relations[factor]
+        return values
 
 
 @torch.no_grad()
@@ -51,13 +54,13 @@ def draw_rows(
     n_rows = max(_FEWEST_ROWS, numbers // study.layout.n_positions)
     chances = {layer: _chances(surveyed, layer) for layer in wanted}
     needed = {relation for relations in wanted.values() for relation in relations}
-    parts: dict[int, list[Rows]] = defaultdict(list)
-    for chunk in sample:
+
+    def of(chunk: Chunk) -> dict[int, Rows]:
         scene, rng = formulas.scene(chunk.episodes), rng_for(sample.seed, f"{sample.purpose} rows", chunk.span.start)
         captured = study.capture(chunk.episodes, [Site("pattern", layer) for layer in wanted]).activations
         earlier = formulas.by_layer(scene) if any(relation.via for relation in needed) else []
         values = {relation: relation.values(scene, earlier) for relation in needed}
-        whole = (len(scene), *scene.distance.shape)
+        whole, by_layer = (len(scene), *scene.distance.shape), {}
         for layer, chance in chances.items():
             per_episode = min(math.ceil(n_rows / sample.n), math.ceil(1 / chance.square().sum()))
             episode = torch.arange(len(scene)).repeat_interleave(per_episode)
@@ -66,8 +69,11 @@ def draw_rows(
             patterns = captured[Site("pattern", layer)].cpu().float()[episode, :, dest]
             weights = (surveyed.importance[layer].T[dest] / chance[dest, None]).float()
             allowed, indices = scene.visible(layer)[dest], episode + chunk.span.start
-            parts[layer].append(Rows(relations, patterns, allowed, weights, indices, study.mixing.linear))
-    return {layer: _joined(some) for layer, some in parts.items()}
+            by_layer[layer] = Rows(relations, patterns, allowed, weights, indices, study.mixing.linear)
+        return by_layer
+
+    parts = study.workers.map(of, sample)
+    return {layer: _joined([part[layer] for part in parts]) for layer in wanted}
 
 
 def _chances(surveyed: Survey, layer: int) -> Float[Tensor, " dest"]:

@@ -1,5 +1,6 @@
 """Some episodes' inputs, laid out along a model's positions. Formulas are computed from this alone."""
 
+import math
 from functools import cached_property
 
 import torch
@@ -44,6 +45,7 @@ class Scene:
         #: Negative at a position that tells of none, as in a prefix.
         self.example = torch.tensor(layout.examples)
         self.has_point = (self.example >= 0) & ~(self.among("y") & bare)
+        self._even_scores: dict[int, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self.episodes)
@@ -61,6 +63,13 @@ class Scene:
 
     def visible(self, layer: int) -> Visible:
         return self.mixing.visible(layer, len(self.position))
+
+    def even_scores(self, layer: int) -> Float[Tensor, "1 dest source"]:
+        """Those of a formula with no terms."""
+        if layer not in self._even_scores:
+            visible, hidden = self.visible(layer), 0 if self.mixing.linear else -math.inf
+            self._even_scores[layer] = torch.zeros(1, *visible.shape, dtype=torch.float32).masked_fill(~visible, hidden)
+        return self._even_scores[layer]
 
     def tokens_back(self, steps: int) -> Int[Tensor, "episode position"]:
         """The token that many examples before each position's, or -1 where there is none."""
@@ -133,7 +142,9 @@ class Scene:
     def between_positions(self, values: Float[Tensor, "#episode #example #example"]) -> Float[Tensor, "#e dest source"]:
         n_examples, present = int(self.example[-1]) + 1, self.has_point
         example = self.example.clamp_min(0)
-        return values.expand(-1, n_examples, n_examples)[:, example][:, :, example] * (present[:, None] & present)
+        pairs = example[:, None] * n_examples + example
+        picked = values.expand(-1, n_examples, n_examples).flatten(1).index_select(1, pairs.flatten())
+        return picked.unflatten(1, pairs.shape) * (present[:, None] & present).float()
 
     def _where_held(
         self, values: Float[Tensor, "episode position feature"]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,6 +58,7 @@ class Scoring:
         terms, self._shares = _shares_by_term(selections, self._heads)
         cells: list[dict[str, Any]] = [*(head._asdict() for head in self._heads), *terms, {}]
         self._of_heads, self._of_terms, self._of_model = slice(len(self._heads)), slice(len(self._heads), -1), [-1]
+        self._mean_values = self._means_of_values() if maps else []
         self.tally = Tally(study, cells)
         longest = max((len(selection.nested) for selection in selections.values()), default=0)
         self._shorter = [_with_at_most(count, formulas, selections) for count in range(1, longest)]
@@ -65,30 +66,33 @@ class Scoring:
 
     @torch.no_grad()
     def run(self, mlps: Mlps) -> None:
+        with self._study.workers.streaming(partial(self._add, mlps.sites), self._study.sample) as outcomes:
+            for chunk, activations in outcomes:
+                mlps.add(chunk, activations)
+
+    def _add(self, wanted: Sequence[Site], chunk: Chunk) -> tuple[Chunk, dict[Site, Tensor]]:
+        """It returns the model's activations at the wanted sites, which spares the caller a run."""
         study, shape = self._study, self._study.model.shape
-        sites = [*shape.sites("pattern"), *(shape.sites("v") if self._maps else ()), *mlps.sites]
-        for chunk in study.sample:
-            base, scene = study.reruns(chunk.episodes, sites), self._formulas.scene(chunk.episodes)
-            patterns, even = self._formulas.by_layer(scene), Formulas.even(study).by_layer(scene)
-            edits, evened = (as_edits(study.model, "pattern", each) for each in (patterns, even))
-            self._add_patterns(chunk, base, patterns, even)
-            self._add_costs(chunk, base, edits, evened)
-            baseline = self._distance(base, evened)
-            shorter = [self._distance(base, each.edits(scene)) for each in self._shorter]
-            curve = torch.stack(
-                [baseline, *shorter, self._distance(base, edits)] if self._formulas.by_head else [baseline]
-            )
-            self.curve.against(chunk, _FAITHFULNESS, curve, baseline, self._surveyed.negligible)
-            self.tally.against(chunk, _FAITHFULNESS, curve[-1:], baseline, self._surveyed.negligible, self._of_model)
-            if self._surveyed.sinks:
-                lower = self._distance(base, {**evened, **removing(self._surveyed.sinks, self._surveyed.means)})
-                self.tally.against(chunk, _WITHOUT_SINKS, curve[-1:], lower, self._surveyed.negligible, self._of_model)
-            if self._maps:
-                computed = values.compute(self._maps, scene, patterns)
-                self._add_values(chunk, base, computed.values, patterns)
-                missed = self._distance(base, as_edits(study.model, "z", computed.results))[None]
-                self.tally.against(chunk, _WITH_VALUES, missed, baseline, self._surveyed.negligible, self._of_model)
-            mlps.add(chunk, base.activations)
+        sites = [*shape.sites("pattern"), *(shape.sites("v") if self._maps else ()), *wanted]
+        base, scene = study.reruns(chunk.episodes, sites), self._formulas.scene(chunk.episodes)
+        patterns, even = self._formulas.by_layer(scene), Formulas.even(study).by_layer(scene)
+        edits, evened = (as_edits(study.model, "pattern", each) for each in (patterns, even))
+        self._add_patterns(chunk, base, patterns, even)
+        self._add_costs(chunk, base, edits, evened)
+        baseline = self._distance(base, evened)
+        shorter = [self._distance(base, each.edits(scene)) for each in self._shorter]
+        curve = torch.stack([baseline, *shorter, self._distance(base, edits)] if self._formulas.by_head else [baseline])
+        self.curve.against(chunk, _FAITHFULNESS, curve, baseline, self._surveyed.negligible)
+        self.tally.against(chunk, _FAITHFULNESS, curve[-1:], baseline, self._surveyed.negligible, self._of_model)
+        if self._surveyed.sinks:
+            lower = self._distance(base, {**evened, **removing(self._surveyed.sinks, self._surveyed.means)})
+            self.tally.against(chunk, _WITHOUT_SINKS, curve[-1:], lower, self._surveyed.negligible, self._of_model)
+        if self._maps:
+            computed = values.compute(self._maps, scene, patterns)
+            self._add_values(chunk, base, computed.values, patterns)
+            missed = self._distance(base, as_edits(study.model, "z", computed.results))[None]
+            self.tally.against(chunk, _WITH_VALUES, missed, baseline, self._surveyed.negligible, self._of_model)
+        return chunk, {site: base.activations[site] for site in wanted}
 
     def _distance(self, base: Reruns, edits: Edits) -> Float[Tensor, "episode query"]:
         return self._study.output.distance(checked(base.prediction), checked(base.edited(edits)))
@@ -128,8 +132,7 @@ class Scoring:
         missed, whole = (torch.cat([error(*pair) for pair in enumerate(each)]) for each in (fitted, self._mean_values))
         self._add_per_episode(chunk, _VALUE, missed, whole, 1e-10)
 
-    @cached_property
-    def _mean_values(self) -> list[Float[Tensor, "1 1 head d_head"]]:
+    def _means_of_values(self) -> list[Float[Tensor, "1 1 head d_head"]]:
         """For each layer. Under a softmax, a head's mean result is the mean of the values that it attends to."""
         study, surveyed = self._study, self._surveyed
         if study.mixing.linear:

@@ -1,7 +1,7 @@
 """Choosing a head's terms: add the one that helps most, and then drop any that the others have made needless."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import combinations
@@ -44,6 +44,12 @@ class Selection(NamedTuple):
     shares: list[float]
 
 
+class _Brief(NamedTuple):
+    head: Head
+    #: The relations that it can't be following.
+    barred: frozenset[Relation]
+
+
 def select_formulas(
     study: Study, sample: Sample, surveyed: Survey, library: Sequence[Relation], max_terms: int
 ) -> Formulas:
@@ -63,18 +69,32 @@ def select_formulas(
             else None
         )
         search_without = cache(partial(_search_without, rows))
-        for head in sorted(head for head in surveyed.costs if head.layer == layer):
-            least_share = max(_LEAST_OF_A_PATTERN, _LEAST_OF_THE_MODEL * surveyed.cost_of_even / surveyed.costs[head])
-            barred = frozenset(each for each in relations if each.ordinal and not known.knows_order[head.head])
-            while search := search_without(barred):
-                formula = search.select(rows.regression(head), max_terms, least_share)
-                if control and (proxies := _proxies(control, head, formula)):
-                    barred |= proxies
-                    continue
-                if formula.terms:
-                    formulas[head] = formula
-                break
+        heads = sorted(head for head in surveyed.costs if head.layer == layer)
+        ordinal = frozenset(relation for relation in relations if relation.ordinal)
+        briefs = [_Brief(head, frozenset() if known.knows_order[head.head] else ordinal) for head in heads]
+        search_without(briefs[0].barred)  # or each worker would prepare it
+        select = partial(_select, surveyed, max_terms, rows, control, search_without)
+        found = zip(heads, study.workers.map(select, briefs), strict=True)
+        formulas |= {head: formula for head, formula in found if formula.terms}
     return Formulas.even(study).changed(formulas)
+
+
+def _select(
+    surveyed: Survey,
+    max_terms: int,
+    rows: Rows,
+    control: Rows | None,
+    search_without: Callable[[frozenset[Relation]], "Search | None"],
+    brief: _Brief,
+) -> Formula:
+    head, barred = brief
+    least_share = max(_LEAST_OF_A_PATTERN, _LEAST_OF_THE_MODEL * surveyed.cost_of_even / surveyed.costs[head])
+    while search := search_without(barred):
+        formula = search.select(rows.regression(head), max_terms, least_share)
+        if not (control and (proxies := _proxies(control, head, formula))):
+            return formula
+        barred |= proxies
+    return Formula()
 
 
 def term_by_term(study: Study, sample: Sample, surveyed: Survey, formulas: Formulas) -> dict[Head, Selection]:
@@ -83,7 +103,9 @@ def term_by_term(study: Study, sample: Sample, surveyed: Survey, formulas: Formu
     for head, formula in formulas.by_head.items():
         wanted[head.layer] += formula.relations
     rows = draw_rows(study, sample, surveyed, formulas, wanted) if wanted else {}
-    return {head: _nested(rows[head.layer], head, formula.terms) for head, formula in formulas.by_head.items()}
+    by_head = formulas.by_head
+    selections = study.workers.map(lambda head: _nested(rows[head.layer], head, by_head[head].terms), by_head)
+    return dict(zip(by_head, selections, strict=True))
 
 
 def _nested(rows: Rows, head: Head, terms: Sequence[Term]) -> Selection:
@@ -120,13 +142,14 @@ class Search:
     def __init__(self, rows: Rows, relations: Sequence[Relation]) -> None:
         self._rows, self._relations = rows, relations
         self._values = torch.stack([rows.relations[relation] for relation in self._relations], -1)
-        self._squares = self._values.square()
         qualifiers = [relation for relation in self._relations if relation.qualifier and not relation.via]
         # One of the destination with one of the source. Other products grow from terms already chosen.
         pairs = [pair for pair in combinations(qualifiers, 2) if bool(pair[0].description) != bool(pair[1].description)]
         products: list[Term] = [*((qualifier,) for qualifier in qualifiers), *pairs]
         self._multipliers = [(), *products]
-        self._multiplier_values = torch.cat([self._values.new_ones(1, *rows.allowed.shape), rows.terms(products)])
+        values = torch.cat([self._values.new_ones(1, *rows.allowed.shape), rows.terms(products)])
+        self._multiplier_values = values.movedim(0, -1).contiguous()
+        self._sizes: dict[tuple[RowRegression, Term], float] = {}
 
     def select(self, regression: RowRegression, max_terms: int, least_share: float) -> Formula:
         """A term must explain `least_share` of the pattern's divergence from even attention."""
@@ -148,7 +171,12 @@ class Search:
         return Formula(tuple(terms), self._fit(regression, terms).coefficients)
 
     def _fit(self, regression: RowRegression, terms: Sequence[Term], start: torch.Tensor | None = None) -> Fit:
-        return regression.fit(self._rows.terms(terms), start)
+        values = self._rows.terms(terms)
+        for term, own in zip(terms, values, strict=True):
+            if (regression, term) not in self._sizes:
+                self._sizes[regression, term] = float(regression.sizes(own[None]))
+        sizes = torch.tensor([self._sizes[regression, term] for term in terms], dtype=torch.float64)
+        return regression.fit(values, start, sizes=sizes)
 
     def _promising(self, regression: RowRegression, fit: Fit, chosen: Sequence[Term]) -> list[Term]:
         # A near-twin of a chosen term looks useless until that term is allowed for, so single relations always stand.
@@ -163,8 +191,8 @@ class Search:
     def _screened(self, regression: RowRegression, fit: Fit, growing: Sequence[Term]) -> list[Term]:
         """The best products of any relation with a qualifier, with two, or with one of these terms."""
         multipliers = [*self._multipliers, *growing]
-        values = torch.cat([self._multiplier_values, self._rows.terms(growing)])
-        gains = regression.gains_of_products(fit, values, self._values, self._squares)
+        values = torch.cat([self._multiplier_values, self._rows.terms(growing).movedim(0, -1)], -1)
+        gains = regression.gains_of_products(fit, values, self._values)
         gains /= torch.tensor([1 + _PRICE_OF_A_FACTOR * len(multiplier) for multiplier in multipliers])[:, None]
         best = gains.flatten().argsort(descending=True, stable=True)[:_SHORTLISTED].tolist()
         places = (divmod(index, len(self._relations)) for index in best)

@@ -127,7 +127,7 @@ def _picks_out(term: Term, scene: Scene) -> bool:
     """Whether it names some sources, and isn't a matter of degree."""
     if any(relation.via for relation in term):
         return False
-    values = product_of(relation.values(scene, []).float() for relation in term)
+    values = product_of(relation.values(scene, []) for relation in term)
     return bool(torch.isin(values, torch.tensor([-1.0, 0.0, 1.0], dtype=values.dtype)).all())
 
 

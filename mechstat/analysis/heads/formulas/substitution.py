@@ -1,8 +1,9 @@
 """What becomes of the model's output when one head takes some formula."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -30,7 +31,6 @@ class Trial(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    span: slice
     base: Reruns
     scene: Scene
     #: Of the formulas that a trial may build on.
@@ -57,52 +57,58 @@ class Substitution:
     @torch.no_grad()
     def costs(self, formulas: Formulas, tried: Mapping[Head, Formula]) -> dict[Head, Float[Tensor, " episode"]]:
         """The distance from the model, with each of these heads tried alone."""
-        distances = {head: torch.zeros(self.sample.n, dtype=torch.float64) for head in tried}
-        if not tried:
-            return distances
-        for batch in self._batches(formulas):
-            for head, formula in tried.items():
-                after = self._alone(batch, Trial(head, formula))
-                distances[head][batch.span] = self.study.output.distance(checked(batch.base.prediction), after).mean(1)
-        return distances
+        after = self._predictions(formulas, [Trial(*pair) for pair in tried.items()], self._alone)
+        return {head: self._distance(self._of_the_model, each) for head, each in zip(tried, after, strict=True)}
 
     @torch.no_grad()
     def changes_alone(self, formulas: Formulas, trials: Sequence[Trial]) -> list[float]:
         """How far the output moves when each trial takes the place of its head's formula."""
-        if not trials:
-            return []
-        totals = torch.zeros(len(trials), dtype=torch.float64)
-        for batch in self._batches(formulas):
-            heads = dict.fromkeys(trial.head for trial in trials)
-            before = {head: self._alone(batch, Trial(head, formulas.by_head[head])) for head in heads}
-            totals += torch.stack([self._moved(before[trial.head], self._alone(batch, trial)) for trial in trials])
-        return totals.tolist()
+        unchanged = {trial.head: Trial(trial.head, formulas.by_head[trial.head]) for trial in trials}
+        predictions = self._predictions(formulas, [*trials, *unchanged.values()], self._alone)
+        before = dict(zip(unchanged, predictions[len(trials) :], strict=True))
+        pairs = zip(trials, predictions, strict=False)
+        return [float(self._distance(before[trial.head], after).mean()) for trial, after in pairs]
 
     @torch.no_grad()
     def changes_together(self, formulas: Formulas, trials: Sequence[Trial]) -> list[float]:
         if not trials:
             return []
-        totals = torch.zeros(len(trials), dtype=torch.float64)
-        for batch in self._batches(formulas):
-            before = checked(batch.base.edited(as_edits(self.study.model, "pattern", batch.patterns)))
-            totals += torch.stack([self._moved(before, self._together(formulas, batch, trial)) for trial in trials])
-        return totals.tolist()
+        unchanged = Trial(trials[0].head, formulas.by_head[trials[0].head])
+        before, *after = self._predictions(formulas, [unchanged, *trials], partial(self._together, formulas))
+        return [float(self._distance(before, each).mean()) for each in after]
 
-    def _moved(self, before: Prediction, after: Prediction) -> Float[Tensor, ""]:
-        """One batch's part of the mean distance."""
-        return self.study.output.distance(before, after).mean(1).sum() / self.sample.n
+    def _distance(self, before: Prediction, after: Prediction) -> Float[Tensor, " episode"]:
+        return self.study.output.distance(before, after).mean(1)
+
+    def _predictions(
+        self, formulas: Formulas, trials: Sequence[Trial], run: Callable[[_Batch, Trial], Prediction]
+    ) -> list[Prediction]:
+        """For each trial, on the whole sample."""
+        if not trials:
+            return []
+        batches = self._batches(formulas)
+        parts = self.study.workers.map(lambda pair: run(*pair), product(batches, trials))
+        return [torch.cat(parts[index :: len(trials)]) for index in range(len(trials))]
 
     def _batches(self, formulas: Formulas) -> list[_Batch]:
         """Several trials in a row build on the same formulas, so the last ones' patterns are kept."""
+
+        def batch(run: tuple[Reruns, Scene]) -> _Batch:
+            return _Batch(*run, formulas.by_layer(run[1]))
+
         if formulas not in self._recent:
             self._recent.clear()
-            self._recent[formulas] = [_Batch(*run, formulas.by_layer(run[-1])) for run in self._clean_runs]
+            self._recent[formulas] = self.study.workers.map(batch, self._clean_runs)
         return self._recent[formulas]
 
     @cached_property
-    def _clean_runs(self) -> list[tuple[slice, Reruns, Scene]]:
+    def _clean_runs(self) -> list[tuple[Reruns, Scene]]:
         scene_of = Formulas.even(self.study).scene
-        return [(chunk.span, self.study.reruns(chunk.episodes), scene_of(chunk.episodes)) for chunk in self.sample]
+        return [(self.study.reruns(chunk.episodes), scene_of(chunk.episodes)) for chunk in self.sample]
+
+    @cached_property
+    def _of_the_model(self) -> Prediction:
+        return checked(torch.cat([base.prediction for base, _ in self._clean_runs]))
 
     @cached_property
     def closer_look(self) -> "Substitution":
@@ -112,7 +118,12 @@ class Substitution:
     def _alone(self, batch: _Batch, trial: Trial) -> Prediction:
         # The heads that back this one up have no formulas, so their patterns in the batch are even.
         heads = [trial.head, *self.surveyed.backups.get(trial.head, ())]
-        patterns, like = _with_trial(batch, trial), self.study.model.backend.parameter
+        if len(heads) > 1:
+            patterns = dict(enumerate(_with_trial(batch, trial)))
+        else:
+            # Every head is given it, which takes no copy, and the region keeps it to this one.
+            patterns = {trial.head.layer: trial.formula.pattern(batch.scene, trial.head.layer, batch.patterns)[:, None]}
+        like = self.study.model.backend.parameter
         edits = constants({Site("pattern", head.layer): patterns[head.layer].to(like) for head in heads})
         regions = [Region.of_head(Site("pattern", layer), head) for layer, head in heads]
         (patched,) = batch.base.patched([regions], edits)

@@ -154,5 +154,7 @@ class _Trial:
         study, batches = self.study, (chunk.episodes for chunk in self.sample)
         if not groups:
             return torch.zeros(0)
-        parts = [costs(study, study.reruns(some), groups, self.kind, self.edits(some)) for some in batches]
+        parts = study.workers.map(
+            lambda some: costs(study, study.reruns(some), groups, self.kind, self.edits(some)), batches
+        )
         return torch.cat(parts, 1).mean((1, 2))

@@ -1,9 +1,10 @@
 """Each head's values as a linear map of a few features of the source."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from mechstat.analysis.engine.sample import Sample
+from mechstat.analysis.engine.sample import Chunk, Sample
 from mechstat.analysis.engine.study import Study, checked
 from mechstat.analysis.heads.formulas.features import ROLE, Codes, Feature, features_of, gathered_by
 from mechstat.analysis.heads.formulas.formula import Formulas, Patterns, as_edits
@@ -106,12 +107,13 @@ def fit_values(
                 shares = regression.select(sensitivity, barred)
             maps[head] = regression.fit(shares)
     tuned = _tuned(study, formulas, maps, samples["tune"])
-    with torch.no_grad():
-        distances = [
-            [_distance(study, each, batch).sum() for each in (maps, tuned)]
-            for batch in _batches(study, formulas, samples["check"])
-        ]
-    before, after = torch.tensor(distances).sum(0)
+
+    @torch.no_grad()
+    def distances(chunk: Chunk) -> list[Tensor]:
+        batch = _batch(study, formulas, chunk)
+        return [_distance(study, each, batch).sum() for each in (maps, tuned)]
+
+    before, after = torch.tensor(study.workers.map(distances, samples["check"])).sum(0)
     return tuned if after < before else maps
 
 
@@ -150,10 +152,11 @@ def _regressions(
     layer: int,
 ) -> list["_Regression"]:
     """For each head, from the second moments of all the features and then its values."""
-    site, moments = Site("v", layer), torch.zeros((), dtype=torch.float64)
-    for chunk in sample:
+    site = Site("v", layer)
+
+    def moments_of(chunk: Chunk) -> tuple[list[int], Float[Tensor, "head column column"]]:
         scene = formulas.scene(chunk.episodes)
-        patterns = formulas.by_layer(scene)
+        patterns = formulas.by_layer(scene, layer + 1)
         earlier = compute(maps, scene, patterns[:layer]).results
         columns = [feature.compute(scene, earlier) for feature in features]
         values = study.capture(chunk.episodes, [site]).activations[site].cpu().float()
@@ -161,10 +164,13 @@ def _regressions(
         rows = (
             torch.cat([*columns, values[:, :, head]], -1) * roots[:, head, :, None] for head in range(roots.shape[1])
         )
-        moments = (
-            moments + torch.stack([(each.flatten(0, 1).T @ each.flatten(0, 1)).double() for each in rows]) / sample.n
-        )
-    return [_Regression(features, [each.shape[-1] for each in columns], of_head) for of_head in moments]
+        moments = torch.stack([(each.flatten(0, 1).T @ each.flatten(0, 1)).double() for each in rows])
+        return [each.shape[-1] for each in columns], moments / sample.n
+
+    with study.workers.streaming(moments_of, sample) as parts:
+        widths, total = next(parts)
+        total = sum((moments for _, moments in parts), total)
+    return [_Regression(features, widths, of_head) for of_head in total]
 
 
 class _Regression:
@@ -244,12 +250,10 @@ class _Batch(NamedTuple):
     prediction: Prediction
 
 
-def _batches(study: Study, formulas: Formulas, sample: Sample) -> Iterator[_Batch]:
-    for chunk in sample:
-        with torch.no_grad():
-            prediction = study.predict(chunk.episodes)
-        scene = formulas.scene(chunk.episodes)
-        yield _Batch(chunk.episodes, scene, formulas.by_layer(scene), prediction)
+@torch.no_grad()
+def _batch(study: Study, formulas: Formulas, chunk: Chunk) -> _Batch:
+    scene = formulas.scene(chunk.episodes)
+    return _Batch(chunk.episodes, scene, formulas.by_layer(scene), study.predict(chunk.episodes))
 
 
 def _distance(study: Study, maps: Mapping[Head, ValueMap], batch: _Batch) -> Tensor:
@@ -266,11 +270,12 @@ def _tuned(study: Study, formulas: Formulas, maps: Mapping[Head, ValueMap], samp
             for (head, each), change in zip(maps.items(), changes.split(sizes), strict=True)
         }
 
-    # A batch costs as much to prepare as a step does, so each serves two.
-    batches = (batch for _ in count() for batch in _batches(study, formulas, sample) for _ in range(2))
-
-    def loss(changes: Tensor) -> Tensor:
+    def loss(batches: Iterator[_Batch], changes: Tensor) -> Tensor:
         # The root evens out the batches, whose distances are heavy-tailed.
         return (_distance(study, moved(changes), next(batches)).mean() + 1e-12).sqrt()
 
-    return moved(minimise(loss, torch.zeros(sum(sizes), dtype=torch.float32), Adam(_STEPS, _RATE)))
+    # A batch costs as much to prepare as a step does, so each serves two.
+    chunks = islice((chunk for _ in count() for chunk in sample), math.ceil(_STEPS / 2))
+    with study.workers.streaming(partial(_batch, study, formulas), chunks) as prepared:
+        twice = (batch for batch in prepared for _ in range(2))
+        return moved(minimise(partial(loss, twice), torch.zeros(sum(sizes), dtype=torch.float32), Adam(_STEPS, _RATE)))
