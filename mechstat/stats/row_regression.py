@@ -163,7 +163,7 @@ class SoftmaxRegression(RowRegression):
         return predicted
 
     def _ignored(self, terms: Terms, predicted: Rows) -> Float[Tensor, "term row 1"]:
-        return torch.einsum("trs,rs->tr", terms, predicted)[..., None]
+        return (terms * predicted).sum(-1, keepdim=True)
 
     def _ignored_squares(
         self, multipliers: Factors, weighted: Factors, weights: Float[Tensor, " row"]
