@@ -12,6 +12,7 @@ torch.set_num_threads(1)
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through all that torch and transformers define
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

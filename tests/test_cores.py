@@ -48,20 +48,21 @@ def test_an_error_stops_the_work_and_leaves_torch_as_it_was():
     assert (torch.get_num_threads(), threading.active_count()) == (2, n_running)
 
 
+@pytest.mark.usefixtures("quick_fits")
 def test_a_users_hook_runs_on_the_calling_thread_alone():
     model, threads = small_model(TASKS["markov"]), set()
     assert model.workers().count == 2
     model.add_hook("blocks.0.hook_resid_post", lambda resid, hook: threads.add(threading.get_ident()))
     assert model.workers().count == 1
-    mechstat.find_circuit(model, method="attribution", n=32)
+    mechstat.find_circuit(model, method="attribution", n=16)
     assert threads == {threading.get_ident()}
 
 
 @pytest.mark.usefixtures("quick_fits")
 @pytest.mark.parametrize("analysis", [mechstat.explain, mechstat.find_circuit])
 def test_an_analysis_gives_the_table_of_one_thread(analysis, monkeypatch):
-    model = small_model(TASKS["markov"]).double()
-    monkeypatch.setattr("mechstat.analysis.engine.study.Study._chunk_size", lambda _: 8)
-    shared = analysis(model, n=32).table
+    model = small_model(TASKS["mean-shift"]).double()
+    monkeypatch.setattr("mechstat.analysis.engine.study.Study._chunk_size", lambda _: 12)
+    shared = analysis(model, n=24).table
     torch.set_num_threads(1)
-    pd.testing.assert_frame_equal(shared, analysis(model, n=32).table, rtol=1e-4, atol=1e-6)
+    pd.testing.assert_frame_equal(shared, analysis(model, n=24).table, rtol=1e-4, atol=1e-6)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from torch import Tensor
@@ -18,7 +18,7 @@ class Form(ABC):
     length_input: ClassVar[str]
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
+        for name, value in vars(self).items():
             object.__setattr__(self, name, whole_number(f"{type(self).__name__}'s {name}", value, 1))
 
     @property

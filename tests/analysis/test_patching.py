@@ -1,5 +1,6 @@
 """Patching and ablation against plain TransformerLens hooks and brute force."""
 
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -28,6 +29,16 @@ class Case:
 
     def run(self, hooks):
         return self.model.run_with_hooks(self.base, fwd_hooks=hooks)
+
+    def run_each(self, hooks):
+        """Each hook has a copy of the episodes to itself."""
+        n = len(self.base)
+
+        def on_copy(start, function, activation, hook):
+            return activation.slice_scatter(function(activation[start : start + n], hook), 0, start, start + n)
+
+        confined = [(name, partial(on_copy, n * copy, function)) for copy, (name, function) in enumerate(hooks)]
+        return self.model.run_with_hooks(self.base[torch.arange(n).repeat(len(hooks))], fwd_hooks=confined).split(n)
 
     def recovered(self, p):
         p, b, s = (self.task.output.centre(logits[:, self.queries].double()) for logits in (p, self.b, self.s))
@@ -62,7 +73,7 @@ def test_the_fast_path_equals_plain_hooks(case, site, by_position):
     table = case.call(mechstat.patch, site, by_position=by_position).table
     rows = table[table["metric"] == "recovered"]
     places = rows.drop(columns=["metric", "value", "low", "high"]).to_dict("records")
-    expected = [case.recovered(case.run([copying(case.cache, site, **place)])) for place in places]
+    expected = [case.recovered(p) for p in case.run_each([copying(case.cache, site, **place) for place in places])]
     assert np.abs(expected).max() > 1e-3
     assert rows["value"].tolist() == pytest.approx(expected, abs=1e-4)
 

@@ -6,6 +6,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -87,10 +88,8 @@ def test_bundled_names_keep_their_weights_and_default_seeds(release):
 
 def cut_off(table, bounds):
     """A correction: the release let some intervals leave their metric's range."""
-    for metric, (low, high) in bounds.items():
-        rows = table["metric"] == metric
-        table.loc[rows, ["low", "high"]] = table.loc[rows, ["low", "high"]].clip(float(low), float(high))
-    return table
+    least, most = np.array([bounds.get(metric, (-np.inf, np.inf)) for metric in table["metric"]], dtype=float).T
+    return table.assign(**{end: table[end].to_numpy().clip(least, most) for end in ("low", "high")})
 
 
 def widened(table, new):
@@ -99,8 +98,7 @@ def widened(table, new):
     assert not ((new["low"] > table["low"] + 1e-4) | (new["high"] < table["high"] - 1e-4))[corrected].any()
     # With one episode to go by, the release gave an interval of no width.
     corrected |= (table["high"] - table["low"] < 1e-5) & new["low"].isna()
-    table.loc[corrected, ["low", "high"]] = new.loc[corrected, ["low", "high"]]
-    return table
+    return table.assign(**{end: np.where(corrected, new[end], table[end]) for end in ("low", "high")})
 
 
 def check_same(result, stored, skipped_metrics, tmp_path):

@@ -1,6 +1,7 @@
-"""Batched, incremental patches against TransformerLens's plain hooks, one patch at a time."""
+"""Batched, incremental patches against TransformerLens's plain hooks."""
 
 import weakref
+from itertools import product
 
 import pytest
 import torch
@@ -21,28 +22,27 @@ PLACES = [None, *((p,) for p in range(10)), (1, 2), (7, 0), (3, 4, 5, 6, 8, 9)]
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-def by_hooks(model, episodes, cache, region, queries):
-    def hook(activation, hook):
-        activation = activation.clone()
-        for position in region.positions or range(10):
-            for head in region.heads or [slice(None)]:
-                index = (slice(None), head, position) if "pattern" in hook.name else (slice(None), position, head)
-                activation[index] = cache[hook.name][index]
-        return activation
+def by_hooks(model, episodes, cache, site, heads, queries):
+    """For each of the places, which has a copy of the episodes to itself."""
 
-    logits = model.run_with_hooks(episodes, fwd_hooks=[(str(region.site), hook)])
-    return logits[:, model.layout(episodes).queries][:, queries]
+    def hook(activation, hook):
+        copies = activation.unflatten(0, (len(PLACES), -1)).clone()
+        for copy, positions in zip(copies, PLACES, strict=True):
+            for position, head in product(positions or range(10), heads or [slice(None)]):
+                index = (slice(None), head, position) if "pattern" in hook.name else (slice(None), position, head)
+                copy[index] = cache[hook.name][index]
+        return copies.flatten(0, 1)
+
+    repeated = episodes[torch.arange(len(episodes)).repeat(len(PLACES))]
+    logits = model.run_with_hooks(repeated, fwd_hooks=[(str(site), hook)])
+    return logits[:, model.layout(episodes).queries][:, queries].unflatten(0, (len(PLACES), -1))
 
 
 def check_every_patch(model, task, sites, queries=slice(None)):
     base, source = task.sample(3), task.sample(3, seed=1)
     cache = model.run_with_cache(source)[1]
-    regions = [
-        Region(site, heads, positions)
-        for site in sites
-        for heads in ([(1,), (0, 2)] if site.head_axis else [None])
-        for positions in PLACES
-    ]
+    parts = [(site, heads) for site in sites for heads in ([(1,), (0, 2)] if site.head_axis else [None])]
+    regions = [Region(site, heads, positions) for site, heads in parts for positions in PLACES]
     donated = model.capture(source, sites, queries=queries, trim=True).activations
     found = {}
     for indices, predictions in model.reruns(base, queries=queries, trim=True).patched(
@@ -50,9 +50,10 @@ def check_every_patch(model, task, sites, queries=slice(None)):
     ):
         assert found.keys().isdisjoint(indices)
         found |= dict(zip(indices, predictions, strict=True))
+    expected = torch.cat([by_hooks(model, base, cache, site, heads, queries) for site, heads in parts])
     for index, region in enumerate(regions):
-        expected = by_hooks(model, base, cache, region, queries)
-        torch.testing.assert_close(found[index], expected, atol=1e-5, rtol=1e-5, msg=str(region))
+        assert found[index].shape == expected[index].shape
+        assert torch.allclose(found[index], expected[index], atol=1e-5, rtol=1e-5), region
 
 
 def deep(task, norm_placement="pre", **fields):

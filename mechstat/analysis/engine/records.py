@@ -91,7 +91,8 @@ def coordinate_table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     """A whole-number coordinate stays one where some rows lack it."""
     table = pd.DataFrame(list(rows), index=range(len(rows)))
     for name in table:
-        if table[name].isna().any() and all(isinstance(row.get(str(name), 0), int) for row in rows):
+        is_lacking = any(name not in row for row in rows)
+        if is_lacking and all(isinstance(row.get(str(name), 0), int) for row in rows):
             table[name] = table[name].astype("Int64")
     return table
 

@@ -144,7 +144,7 @@ class Study:
     def doubt(self, table: pd.DataFrame, reasons: Sequence[str] | np.ndarray) -> None:
         """Record, for each row, why its interval may be too narrow. Most have no reason, which is ""."""
         if any(reasons):
-            self._doubted.append(table.assign(doubt=reasons).query("doubt != ''"))
+            self._doubted.append(table.assign(doubt=reasons)[np.asarray(reasons) != ""])
 
     def note_fresh_draws(self, what: str) -> None:
         if self.sample.given is not None:

@@ -108,7 +108,8 @@ def _chosen(hidden: Float[Tensor, "row candidate"], targets: Targets, most: int)
         gains[chosen] = -1
         best = int(gains.nan_to_num(-1, -1).argmax())
         along = gram[:, best] / gram[best, best]
-        gram, cross = gram - along.outer(gram[best]), cross - along * cross[best]
+        gram.addr_(along, gram[best].clone(), alpha=-1)
+        cross = cross - along * cross[best]
         left -= float(gains[best])
         chosen.append(best)
     return torch.tensor(chosen)
