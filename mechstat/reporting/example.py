@@ -1,5 +1,6 @@
 """The one episode on which a page sets the heads' real patterns beside an account of them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,8 +61,8 @@ class Example:
         return f"Only the first {self.n_rows} of {len(positions)} positions are shown." if is_cropped else ""
 
 
-def rounded(values: Float[Tensor, "row column"]) -> list[list[float]]:
-    """To a thousandth of the largest, or so, which keeps the page small."""
-    values = values.cpu().double().nan_to_num(0, 0, 0)
-    decimals = 3 - int(values.abs().max().clamp_min(1e-12).log10().ceil())
-    return [[round(value, decimals) or 0 for value in row] for row in values.tolist()]
+def rounded(values: Float[Tensor, "row column"]) -> list[list[float | None]]:
+    """To a thousandth of the largest, or so, which keeps the page small. What isn't finite is left blank."""
+    largest = values.cpu().double().nan_to_num(0, 0, 0).abs().max()
+    decimals = 3 - int(largest.clamp_min(1e-12).log10().ceil())
+    return [[(round(each, decimals) or 0) if math.isfinite(each) else None for each in row] for row in values.tolist()]

@@ -6,12 +6,14 @@ import sys
 
 import pandas as pd
 import pytest
+import torch
 from small import TASKS, small_model
 
 import mechstat
 from mechstat import MechstatError
 from mechstat.cli import main
 from mechstat.core.descriptions import description_of
+from mechstat.reporting.example import rounded
 from mechstat.reporting.sections import circuit, limits
 
 pytestmark = pytest.mark.usefixtures("quick_fits")
@@ -38,6 +40,10 @@ def test_the_answers_name_the_planted_algorithm_and_head(smoother_page):
     assert "only at the last site" in text
     assert "the effect of flip_labels are L0H1 at 1." in text
     assert "its weights were set by hand" in text
+
+
+def test_a_value_that_is_not_finite_is_not_drawn_as_zero():
+    assert rounded(torch.tensor([[12.345, torch.nan, -torch.inf, 1e-3]])) == [[12.3, None, None, 0]]
 
 
 def first_screen(page):

@@ -16,6 +16,7 @@ function drawFigure(plot) {
 
 // A spreadsheet runs a text that begins like a formula.
 function csvCell(value) {
+  if (value === null) return "";
   if (typeof value === "number") return value;
   const defused = /^\s*[=+\-@]|^[\t\r]/.test(value) ? `'${value}` : value;
   return `"${defused.replaceAll('"', '""')}"`;
