@@ -63,7 +63,7 @@ class RowRegression(ABC):
     def _ignored_squares(
         self, multipliers: Factors, weighted: Factors, weights: Float[Tensor, " row"]
     ) -> Float[Tensor, "multiplier factor"] | float:
-        """Of that part, for every product of a multiplier and a factor that is `weighted` by the gain."""
+        """That part's mean square, for each multiplier times each factor that is `weighted` by the gain."""
 
     def fit(
         self,

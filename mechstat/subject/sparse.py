@@ -80,7 +80,8 @@ class SparseRun:
         for writer, readers in enumerate(graph.inputs):
             for reader in readers:
                 for source in sources[reader]:
-                    upstream[writer] |= upstream[source] | 1 << (reader * len(graph.writers) + source)
+                    edge = 1 << (reader * len(graph.writers) + source)
+                    upstream[writer] |= upstream[source] | edge
             if upstream[writer]:
                 reached[graph.writers[writer].site].append(_Ancestry(writer, upstream[writer]))
         return reached

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from small import TASKS, small_model
 import mechstat
 from mechstat.analysis.engine.mixing import Mixing
 from mechstat.analysis.engine.study import Request, Study
-from mechstat.analysis.heads.formulas import knowledge, selection, values
+from mechstat.analysis.heads.formulas import estimation, knowledge, selection, values
 from mechstat.analysis.heads.formulas.formula import Formula, Formulas
 from mechstat.analysis.heads.formulas.relations import relations_of
 from mechstat.analysis.heads.formulas.sentences import candidates
+from mechstat.core.heads import Head
 from mechstat.subject.sites import Site
 
 VOCAB, LENGTH = 10, 12
@@ -202,6 +204,26 @@ def test_a_head_attends_to_something_only_if_doing_so_beats_even_attention(score
     hard, even = (cost_of_scores(model, episodes, scores) for scores in (30 * (BACK == 2), 0 * BACK))
     assert (hard < even) == (verb == "attends to")
     assert row_of(mechstat.explain(model, task, n=32))["description"] == f"{verb} the token 2 back"
+
+
+@pytest.mark.parametrize("weights", [(1.0, 1.0), (1.0, 0.01)], ids=["the other can make up", "it barely can"])
+def test_tuning_ends_at_the_minimum_with_a_harmed_head_held_to_its_own_pattern(weights):
+    """Two heads have a coefficient each, and the loss is (weights · coefficients - 3)²."""
+    weights, zeros = torch.tensor(weights, dtype=torch.float64), torch.zeros(2, dtype=torch.float64)
+    first, price = Head(0, 0), estimation._PRICE_OF_MISFIT
+
+    def derivatives(coefficients, with_curvature):
+        error = weights @ coefficients - 3
+        return estimation._Derivatives(float(error**2), 2 * error * weights[None], 2 * weights.outer(weights))
+
+    def harmed(formulas):
+        return {first} if formulas.by_head[first].coefficients.abs() > 0.1 else set()
+
+    chosen = Formulas(None, None, {head: Formula(((),), zeros[:1]) for head in (first, Head(0, 1))})
+    fit = estimation._PatternFit(zeros, zeros[None], torch.eye(2, dtype=torch.float64), zeros.bool())
+    tuned, _ = estimation._tune(SimpleNamespace(derivatives=derivatives), chosen, fit, harmed)
+    best = float(6 * weights[1] / (2 * weights[1] ** 2 + price))
+    assert tuned.tolist() == pytest.approx([0, best], rel=1e-3, abs=1e-3)
 
 
 def test_the_words_name_the_term_that_matters_most_to_the_output():

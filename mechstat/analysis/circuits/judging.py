@@ -64,22 +64,21 @@ def judge(study: Study, wiring: Wiring, kept: Kept, order: Order | None, negligi
     points = sorted({*on_grid, int(kept.sum())})
     tally, curve = Tally(study, [{}]), Tally(study, [{"edges": size} for size in points])
     bayes = predictors(study.task).get("bayes")
-    with study.workers.streaming(partial(_measure, study, wiring, kept, on_grid), study.sample) as measured:
-        for chunk, baseline, whole, prediction, missed, of_complement, at_random in measured:
-            own = study.output.distance(whole, prediction)
-            measures = {FAITHFULNESS: own, _COMPLETENESS: of_complement, _RANDOM: at_random}
-            if order is not None:
-                area = _area_missed([missed[int(by_share[share].sum())] for share in _MIB_SHARES])
-                # The axis begins above zero, and the strip before it is no part of the area under the curve.
-                measures |= {_CPR: area + _MIB_SHARES[0] * baseline, _CMD: area}
-            for metric, values in measures.items():
-                tally.against(chunk, metric, values[None], baseline, negligible)
-            along = missed | {int(kept.sum()): own}
-            curve.against(chunk, FAITHFULNESS, torch.stack([along[size] for size in points]), baseline, negligible)
-            if bayes is not None:
-                exact = study.at_queries(bayes(chunk.episodes))
-                tally.mean(chunk, _FROM_BAYES, study.output.distance(exact, prediction)[None])
-                tally.mean(chunk, _MODEL_FROM_BAYES, study.output.distance(exact, whole)[None])
+    for each in study.workers.stream(partial(_measure, study, wiring, kept, on_grid), study.sample):
+        chunk, baseline, own = each.chunk, each.baseline, study.output.distance(each.whole, each.own)
+        measures = {FAITHFULNESS: own, _COMPLETENESS: each.of_complement, _RANDOM: each.at_random}
+        if order is not None:
+            area = _area_missed([each.by_size[int(by_share[share].sum())] for share in _MIB_SHARES])
+            # The axis begins above zero, and the strip before it is no part of the area under the curve.
+            measures |= {_CPR: area + _MIB_SHARES[0] * baseline, _CMD: area}
+        for metric, values in measures.items():
+            tally.against(chunk, metric, values[None], baseline, negligible)
+        along = each.by_size | {int(kept.sum()): own}
+        curve.against(chunk, FAITHFULNESS, torch.stack([along[size] for size in points]), baseline, negligible)
+        if bayes is not None:
+            exact = study.at_queries(bayes(chunk.episodes))
+            tally.mean(chunk, _FROM_BAYES, study.output.distance(exact, each.own)[None])
+            tally.mean(chunk, _MODEL_FROM_BAYES, study.output.distance(exact, each.whole)[None])
     return Judged(tally.table(), tally.pooled_table(), curve.table(), curve.pooled_table())
 
 

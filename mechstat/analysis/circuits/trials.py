@@ -65,7 +65,7 @@ class Pool:
 
     def map(self, work: Callable[[Trial], Outcome]) -> list[Outcome]:
         if self._kept is None:
-            return self._study.workers.map(lambda chunk: work(self._trial(chunk)), self.sample)
+            return list(self._study.workers.stream(lambda chunk: work(self._trial(chunk)), self.sample))
         return self._study.workers.map(work, self._kept)
 
     def endless(self) -> Iterator[Trial]:

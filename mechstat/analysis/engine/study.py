@@ -96,9 +96,11 @@ class Study:
             raise MechstatError(f"{self.analysis} looks inside a model, and a function has no inside.")
         return self._model
 
-    @cached_property
+    @property
     def workers(self) -> Workers:
-        return self.model.workers()
+        """They compute the task's relations too, and those that a user wrote may keep state."""
+        are_ours = getattr(self.task.relations, "__module__", "").startswith("mechstat.")
+        return self.model.workers() if are_ours else Workers()
 
     @cached_property
     def layout(self) -> Layout:

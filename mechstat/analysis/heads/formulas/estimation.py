@@ -199,10 +199,12 @@ def _tune(
         is_held = torch.tensor([head in held for head, formula in chosen.by_head.items() for _ in formula.terms])
         anchor = _PRICE_OF_MISFIT * fit.curvature * torch.where(is_held, _HELD, 1.0)
         put_back = fit.coefficients.where(is_held, point.coefficients)
-        point = _Point(put_back, output.derivatives(put_back, with_curvature=False), point.length)
+        resumed = _Point(put_back, output.derivatives(put_back, with_curvature=False), point.length)
         # The others may have been worth their changes only beside those that are now undone.
-        point = min(point, start, key=partial(_objective, fit, anchor))
-        point = _descend(output, fit, anchor, start, point, _STEPS if point is start else _FURTHER_STEPS)
+        if _objective(fit, anchor, resumed) <= _objective(fit, anchor, start):
+            point = _descend(output, fit, anchor, start, resumed, _FURTHER_STEPS)
+        else:
+            point = _descend(output, fit, anchor, start, start, _STEPS)
     # A term that was saturated at the start may no longer be, and its interval needs the curvature where it ended.
     end = output.derivatives(point.coefficients, with_curvature=True)
     influence = torch.linalg.solve(end.curvature + anchor, (fit.influence @ anchor - end.gradients).T).T

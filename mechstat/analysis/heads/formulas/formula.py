@@ -90,7 +90,7 @@ class Formulas:
         """Of all layers, or of the first few."""
         shape, patterns = self.model.shape, list[Patterns]()
         values: dict[Relation, Values] = {}
-        for layer in range(n_layers or shape.n_layers):
+        for layer in range(shape.n_layers)[:n_layers]:
             formulas = [self.by_head.get(Head(layer, head), Formula()) for head in range(shape.n_heads)]
             needed = {factor for formula in formulas for factor in formula.relations}
             values |= {relation: relation.values(scene, patterns) for relation in needed - values.keys()}
@@ -125,13 +125,13 @@ def product_of(factors: Iterable[Tensor]) -> Tensor:
 def _pattern(
     formula: Formula, scene: Scene, layer: int, values: Mapping[Relation, Values]
 ) -> Float[Tensor, "episode dest source"]:
-    terms = [product_of(values[factor] for factor in term) for term in formula.terms]
+    products = [product_of(values[factor] for factor in term) for term in formula.terms]
     coefficients, scores = torch.atleast_2d(formula.coefficients.float()), scene.even_scores(layer)
-    # Those that are the same in every episode are summed by one product.
-    if fixed := [index for index, term in enumerate(terms) if len(term) == 1]:
-        stacked = torch.cat([terms[index].expand_as(scores) for index in fixed])
+    # Those that are the same in every episode are summed by one product of matrices.
+    if fixed := [index for index, each in enumerate(products) if each.shape[0] == 1]:
+        stacked = torch.cat([products[index].expand_as(scores) for index in fixed])
         scores = torch.addmm(scores.flatten(), coefficients[:, fixed], stacked.flatten(1)).view(-1, *scores.shape[1:])
-    for index, term in enumerate(terms):
+    for index, each in enumerate(products):
         if index not in fixed:
-            scores = torch.addcmul(scores, coefficients[:, index, None, None], term)
+            scores = torch.addcmul(scores, coefficients[:, index, None, None], each)
     return (scores * scene.visible(layer) if scene.mixing.linear else scores.softmax(-1)).expand(len(scene), -1, -1)

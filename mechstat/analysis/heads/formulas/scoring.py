@@ -66,9 +66,8 @@ class Scoring:
 
     @torch.no_grad()
     def run(self, mlps: Mlps) -> None:
-        with self._study.workers.streaming(partial(self._add, mlps.sites), self._study.sample) as outcomes:
-            for chunk, activations in outcomes:
-                mlps.add(chunk, activations)
+        for chunk, activations in self._study.workers.stream(partial(self._add, mlps.sites), self._study.sample):
+            mlps.add(chunk, activations)
 
     def _add(self, wanted: Sequence[Site], chunk: Chunk) -> tuple[Chunk, dict[Site, Tensor]]:
         """It returns the model's activations at the wanted sites, which spares the caller a run."""

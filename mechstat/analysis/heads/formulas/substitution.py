@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -28,6 +27,12 @@ _CLOSER_LOOK = 4
 class Trial(NamedTuple):
     head: Head
     formula: Formula
+
+
+class _Comparison(NamedTuple):
+    #: None stands for the model as it is.
+    before: Trial | None
+    after: Trial
 
 
 class _Batch(NamedTuple):
@@ -57,38 +62,40 @@ class Substitution:
     @torch.no_grad()
     def costs(self, formulas: Formulas, tried: Mapping[Head, Formula]) -> dict[Head, Float[Tensor, " episode"]]:
         """The distance from the model, with each of these heads tried alone."""
-        after = self._predictions(formulas, [Trial(*pair) for pair in tried.items()], self._alone)
-        return {head: self._distance(self._of_the_model, each) for head, each in zip(tried, after, strict=True)}
+        comparisons = [_Comparison(None, Trial(head, formula)) for head, formula in tried.items()]
+        return dict(zip(tried, self._distances(formulas, comparisons, self._alone), strict=True))
 
     @torch.no_grad()
     def changes_alone(self, formulas: Formulas, trials: Sequence[Trial]) -> list[float]:
         """How far the output moves when each trial takes the place of its head's formula."""
-        unchanged = {trial.head: Trial(trial.head, formulas.by_head[trial.head]) for trial in trials}
-        predictions = self._predictions(formulas, [*trials, *unchanged.values()], self._alone)
-        before = dict(zip(unchanged, predictions[len(trials) :], strict=True))
-        pairs = zip(trials, predictions, strict=False)
-        return [float(self._distance(before[trial.head], after).mean()) for trial, after in pairs]
+        comparisons = [_Comparison(Trial(trial.head, formulas.by_head[trial.head]), trial) for trial in trials]
+        return [float(each.mean()) for each in self._distances(formulas, comparisons, self._alone)]
 
     @torch.no_grad()
     def changes_together(self, formulas: Formulas, trials: Sequence[Trial]) -> list[float]:
         if not trials:
             return []
         unchanged = Trial(trials[0].head, formulas.by_head[trials[0].head])
-        before, *after = self._predictions(formulas, [unchanged, *trials], partial(self._together, formulas))
-        return [float(self._distance(before, each).mean()) for each in after]
+        comparisons = [_Comparison(unchanged, trial) for trial in trials]
+        distances = self._distances(formulas, comparisons, partial(self._together, formulas))
+        return [float(each.mean()) for each in distances]
 
-    def _distance(self, before: Prediction, after: Prediction) -> Float[Tensor, " episode"]:
-        return self.study.output.distance(before, after).mean(1)
-
-    def _predictions(
-        self, formulas: Formulas, trials: Sequence[Trial], run: Callable[[_Batch, Trial], Prediction]
-    ) -> list[Prediction]:
-        """For each trial, on the whole sample."""
-        if not trials:
+    def _distances(
+        self, formulas: Formulas, comparisons: Sequence[_Comparison], run: Callable[[_Batch, Trial], Prediction]
+    ) -> list[Float[Tensor, " episode"]]:
+        if not comparisons:
             return []
-        batches = self._batches(formulas)
-        parts = self.study.workers.map(lambda pair: run(*pair), product(batches, trials))
-        return [torch.cat(parts[index :: len(trials)]) for index in range(len(trials))]
+        workers, distance = self.study.workers, self.study.output.distance
+        references = list(dict.fromkeys(each.before for each in comparisons if each.before))
+
+        def on(batch: _Batch) -> list[Float[Tensor, " episode"]]:
+            predictions = workers.map(partial(run, batch), references)
+            before: dict[Trial | None, Prediction] = dict(zip(references, predictions, strict=True))
+            before[None] = checked(batch.base.prediction)
+            return workers.map(lambda each: distance(before[each.before], run(batch, each.after)).mean(1), comparisons)
+
+        by_batch = [on(batch) for batch in self._batches(formulas)]
+        return [torch.cat(parts) for parts in zip(*by_batch, strict=True)]
 
     def _batches(self, formulas: Formulas) -> list[_Batch]:
         """Several trials in a row build on the same formulas, so the last ones' patterns are kept."""
@@ -105,10 +112,6 @@ class Substitution:
     def _clean_runs(self) -> list[tuple[Reruns, Scene]]:
         scene_of = Formulas.even(self.study).scene
         return [(self.study.reruns(chunk.episodes), scene_of(chunk.episodes)) for chunk in self.sample]
-
-    @cached_property
-    def _of_the_model(self) -> Prediction:
-        return checked(torch.cat([base.prediction for base, _ in self._clean_runs]))
 
     @cached_property
     def closer_look(self) -> "Substitution":

@@ -1,6 +1,5 @@
 """The relations that a task adds with `Task.relations()`, checked so that none can smuggle in the answer."""
 
-import threading
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
@@ -17,9 +16,6 @@ from mechstat.core.episodes import Episodes, as_numbers
 from mechstat.core.errors import MechstatError, require
 from mechstat.core.forms import Labelled
 from mechstat.core.task import Statistic, Task
-
-# Formulas are computed on several threads, and a user's function may keep state.
-_TURN = threading.RLock()
 
 
 def task_relations(task: Task, examples: Episodes, taken: Collection[str] = ()) -> Iterator[Relation]:
@@ -60,8 +56,7 @@ def _between_positions(name: str, function: Statistic, scene: Scene) -> Values:
 
 def _between_examples(name: str, function: Statistic, episodes: Episodes, n_examples: int) -> Tensor:
     try:
-        with _TURN:
-            returned = function(Episodes(episodes.inputs, torch.zeros_like(episodes.targets)).copy())
+        returned = function(Episodes(episodes.inputs, torch.zeros_like(episodes.targets)).copy())
     except KeyError as error:
         raise MechstatError(
             f"The relation {name} asked for {error}. It gets no latents, only {', '.join(episodes.inputs)}."

@@ -167,9 +167,9 @@ def _regressions(
         moments = torch.stack([(each.flatten(0, 1).T @ each.flatten(0, 1)).double() for each in rows])
         return [each.shape[-1] for each in columns], moments / sample.n
 
-    with study.workers.streaming(moments_of, sample) as parts:
-        widths, total = next(parts)
-        total = sum((moments for _, moments in parts), total)
+    parts = study.workers.stream(moments_of, sample)
+    widths, total = next(parts)
+    total = sum((moments for _, moments in parts), total)
     return [_Regression(features, widths, of_head) for of_head in total]
 
 
@@ -276,6 +276,5 @@ def _tuned(study: Study, formulas: Formulas, maps: Mapping[Head, ValueMap], samp
 
     # A batch costs as much to prepare as a step does, so each serves two.
     chunks = islice((chunk for _ in count() for chunk in sample), math.ceil(_STEPS / 2))
-    with study.workers.streaming(partial(_batch, study, formulas), chunks) as prepared:
-        twice = (batch for batch in prepared for _ in range(2))
-        return moved(minimise(partial(loss, twice), torch.zeros(sum(sizes), dtype=torch.float32), Adam(_STEPS, _RATE)))
+    twice = (batch for batch in study.workers.stream(partial(_batch, study, formulas), chunks) for _ in range(2))
+    return moved(minimise(partial(loss, twice), torch.zeros(sum(sizes), dtype=torch.float32), Adam(_STEPS, _RATE)))
