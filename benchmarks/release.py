@@ -1,7 +1,7 @@
 """This checkout against a release, timed in turns. Run it on a quiet machine.
 
-Name some of `step`, `run`, `patches`, `explaining` and `report` to run only those. Each version lives in a process
-of its own, which waits while the other works.
+Name some of `step`, `run`, `patches`, `explaining`, `report` and `tests` to run only those. Each version lives in a
+process of its own, which waits while the other works.
 """
 
 import json
@@ -27,8 +27,9 @@ GROUPS = {
     "step": ([("steps", name) for name in ("mean-shift", "mean-shift-quick", "markov-1-3")], 7),
     "run": ([("run", "mean-shift-quick", str(seed)) for seed in range(3)], 1),
     "patches": ([("patches", "mean-shift")], 7),
-    "explaining": ([("explaining", name) for name in EXPLAINED], 1),
+    "explaining": ([("explaining", name) for name in EXPLAINED], 3),
     "report": ([("report", "mean-shift")], 3),
+    "tests": ([("tests",)], 1),
 }
 
 

@@ -1,6 +1,8 @@
 """The jobs that `release.py` times. They run under either version, so they use only what both have."""
 
 import json
+import os
+import subprocess
 import sys
 import tempfile
 from functools import cache
@@ -64,6 +66,14 @@ def report(name: str) -> None:
     model = mechstat.load(name)
     with tempfile.TemporaryDirectory() as folder:
         mechstat.report(model, model.task, Path(folder, "report.html"))
+
+
+def tests() -> str:
+    """Those of `make test`, in this version's own checkout."""
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "2", "-m", "not slow"]
+    checkout, environment = Path(mechstat.__file__).parents[1], os.environ | {"OMP_NUM_THREADS": "1"}
+    finished = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True, check=False)
+    return finished.stdout.splitlines()[-1]
 
 
 if __name__ == "__main__":
