@@ -1,6 +1,7 @@
 """Edits: the changes that one run makes to its activations."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -84,3 +85,22 @@ def capture(run: Run, sites: Iterable[Site], copy: bool) -> Capture:
 
     prediction = run({site: partial(record, site) for site in sites})
     return Capture(prediction, activations)
+
+
+class _Finished(Exception):
+    """Leaves a run that has nothing more to give."""
+
+
+def capture_and_stop(run: Run, sites: Collection[Site]) -> dict[Site, Tensor]:
+    """The run ends at the last of the sites. Nothing in it may overwrite an activation."""
+    activations: dict[Site, Tensor] = {}
+
+    def record(site: Site, activation: Tensor) -> Tensor:
+        activations[site] = activation.detach()
+        if len(activations) == len(sites):
+            raise _Finished
+        return activation
+
+    with suppress(_Finished):
+        run({site: partial(record, site) for site in sites})
+    return activations

@@ -11,6 +11,7 @@ from variants import LLAMA, ROTARY, VARIANTS
 
 import mechstat
 from mechstat import MechstatError
+from mechstat.analysis.engine.study import Request, Study
 from mechstat.subject.graph import Graph
 from mechstat.subject.masked import MaskedRun
 from mechstat.subject.sites import Site
@@ -59,6 +60,15 @@ def test_each_route_of_a_patch_equals_plain_hooks(fields):
 def test_every_site_equals_plain_hooks(fields):
     model = small_model(MARKOV, **fields | {"n_heads": 3}).double()
     check_every_patch(model, MARKOV, model.shape.sites(*model.shape.site_kinds()))
+
+
+@pytest.mark.parametrize("fields", COMBINED.values(), ids=COMBINED)
+def test_a_run_that_stops_at_its_last_site_has_the_whole_runs_activations(fields, monkeypatch):
+    study = Study("test", small_model(MARKOV, **fields), MARKOV, Request(3, 0), default_n=3)
+    sites = [Site("v", 1), Site("pattern", 0)]
+    expected = study.capture(study.example, sites).activations
+    monkeypatch.setattr("mechstat.transformer.shortcuts.passes.fused_read_out", None)
+    assert_close(study.activations(study.example, sites), expected, atol=0, rtol=0)
 
 
 @each_variant

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ from mechstat.results.chart import Chart
 from mechstat.results.doubts import doubt_notes
 from mechstat.results.result import Result
 from mechstat.stats.metrics import Metric, stored_bounds
-from mechstat.subject.edits import Capture
+from mechstat.subject.edits import Capture, capture_and_stop
 from mechstat.subject.layout import Layout, as_rows
 from mechstat.subject.reruns import Reruns
 from mechstat.subject.sites import Site
@@ -135,6 +135,12 @@ class Study:
 
     def capture(self, episodes: Episodes, sites: Iterable[Site], trim: bool = True) -> Capture:
         return self.model.capture(episodes, sites, queries=self.queries, trim=trim)
+
+    def activations(self, episodes: Episodes, sites: Iterable[Site]) -> dict[Site, Tensor]:
+        """Those of `capture`. A run with no code of the user's in it goes no further than they need."""
+        if not self.model.backend.parts():
+            return self.capture(episodes, sites).activations
+        return capture_and_stop(partial(self.model.run, episodes, queries=self.queries, trim=True), set(sites))
 
     def reruns(self, episodes: Episodes, sites: Iterable[Site] = (), trim: bool = True) -> Reruns:
         return self.model.reruns(episodes, sites, queries=self.queries, trim=trim)

@@ -57,8 +57,8 @@ def draw_rows(
 
     def of(chunk: Chunk) -> dict[int, Rows]:
         scene, rng = formulas.scene(chunk.episodes), rng_for(sample.seed, f"{sample.purpose} rows", chunk.span.start)
-        captured = study.capture(chunk.episodes, [Site("pattern", layer) for layer in wanted]).activations
-        earlier = formulas.by_layer(scene) if any(relation.via for relation in needed) else []
+        captured = study.activations(chunk.episodes, [Site("pattern", layer) for layer in wanted])
+        earlier = formulas.by_layer(scene, max(wanted)) if any(relation.via for relation in needed) else []
         values = {relation: relation.values(scene, earlier) for relation in needed}
         whole, by_layer = (len(scene), *scene.distance.shape), {}
         for layer, chance in chances.items():

@@ -159,7 +159,7 @@ def _regressions(
         patterns = formulas.by_layer(scene, layer + 1)
         earlier = compute(maps, scene, patterns[:layer]).results
         columns = [feature.compute(scene, earlier) for feature in features]
-        values = study.capture(chunk.episodes, [site]).activations[site].cpu().float()
+        values = study.activations(chunk.episodes, [site])[site].cpu().float()
         roots = attention_received(surveyed.importance[layer], patterns[layer], study.mixing.linear).sqrt()
         rows = (
             torch.cat([*columns, values[:, :, head]], -1) * roots[:, head, :, None] for head in range(roots.shape[1])
