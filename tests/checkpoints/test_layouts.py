@@ -93,7 +93,7 @@ def test_a_loaded_model_goes_through_the_analyses_and_can_be_saved(name, tmp_pat
     assert mechstat.patch(model, task, together=whole, n=8).value("recovered") == pytest.approx(1, abs=1e-4)
     assert len(mechstat.explain(model, task, max_terms=1, n=8).data["heads"]) == 4
     assert len(mechstat.find_circuit(model, task, method="attribution", n=8).data["circuit"])
-    assert "logit_lens" in mechstat.report(model, task, tmp_path / "report.html", n=8, sections="readout").read_text()
+    assert "logit_lens" in mechstat.report(model, task, tmp_path / "report.html", n=8).read_text()
     assert_same(module, task, mechstat.load(mechstat.save(model, tmp_path / "ours")))
 
 
