@@ -81,6 +81,11 @@ def test_the_caller_never_draws_or_takes_a_piece_while_a_worker_runs():
     assert [(piece, len(running)) for piece in Workers(2).stream(work, pieces())] == [(each, 0) for each in range(20)]
 
 
+def test_one_worker_draws_each_piece_only_when_it_gets_to_it():
+    drawn = []
+    assert Workers().map(lambda _: len(drawn), map(drawn.append, range(3))) == [1, 2, 3]
+
+
 @pytest.fixture
 def two_workers(monkeypatch, quick_fits):
     """Each operation stays on one thread, so that even the rounding is that of one worker."""

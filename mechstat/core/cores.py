@@ -39,10 +39,12 @@ class Workers:
         return cls(min(_MOST_WORKERS, torch.get_num_threads()) if torch.backends.openmp.is_available() else 1)
 
     def map(self, work: Callable[[Piece], Outcome], pieces: Iterable[Piece]) -> list[Outcome]:
+        if self.count == 1:
+            return [work(piece) for piece in pieces]  # drawn one by one, so that a sample's bar follows the work
         pieces, n_threads = list(pieces), torch.get_num_threads()
         count = min(self.count, n_threads, len(pieces))
         if count < 2:
-            return [work(piece) for piece in pieces]
+            return Workers().map(work, pieces)
         work = torch.set_grad_enabled(torch.is_grad_enabled())(work)
         pool = ThreadPoolExecutor(count, initializer=_use_threads, initargs=(n_threads // count,))
         try:
