@@ -85,8 +85,8 @@ def judge(study: Study, wiring: Wiring, kept: Kept, order: Order | None, negligi
 def _measure(study: Study, wiring: Wiring, kept: Kept, on_grid: Mapping[int, Kept], chunk: Chunk) -> _Measured:
     trial = Trial(study, wiring, chunk)
     by_size = {size: _missed(trial, circuit) for size, circuit in on_grid.items()}
-    own, controls = trial.predict(kept), (trial.missed(~kept), _at_random(study, trial, kept))
-    return _Measured(chunk, trial.baseline, trial.whole, own, by_size, *controls)
+    own, of_complement, at_random = trial.predict(kept), trial.missed(~kept), _at_random(study, trial, kept)
+    return _Measured(chunk, trial.baseline, trial.whole, own, by_size, of_complement, at_random)
 
 
 def _missed(trial: Trial, circuit: Kept) -> Float[Tensor, "episode query"]:

@@ -31,12 +31,12 @@ class FusedBlock:
         if self.block.attn_only:
             return self.from_resid_post(resid)
         if self.block.parallel:
-            return self.from_mlp_out(resid, self._mlp_out(resid_pre))
+            return self.from_mlp_out(resid, self.mlp_out(resid_pre))
         return self.from_resid_mid(resid)
 
     def from_resid_mid(self, resid: Stream) -> Stream:
         resid = self.taps("resid_mid", resid)
-        return self.from_mlp_out(resid, self._mlp_out(resid))
+        return self.from_mlp_out(resid, self.mlp_out(resid))
 
     def from_mlp_out(self, resid_mid: Stream, mlp_out: Stream) -> Stream:
         return self.from_resid_post(self._if_post_norm(self.block.ln2, resid_mid + self.taps("mlp_out", mlp_out)))
@@ -50,27 +50,27 @@ class FusedBlock:
 
     def z(self, resid: Stream) -> PerHead:
         inputs = {kind: self._own_copies(kind, resid) for kind in HEAD_INPUTS if self.taps.edits.touch(kind)}
-        shared = resid if len(inputs) == len(HEAD_INPUTS) else self._if_pre_norm(self.block.ln1, resid)
+        shared = resid if len(inputs) == len(HEAD_INPUTS) else self.if_pre_norm(self.block.ln1, resid)
         q_input, k_input, v_input = (inputs.get(kind, shared) for kind in HEAD_INPUTS)
         return FusedAttention(self.block.attn, q_input, k_input, v_input, self.taps, self.prepared).z()
 
     def projections(self, resid: Stream) -> Projections:
         """The queries, keys and values, with no edit."""
-        return jointly_projected(self.block.attn, self._if_pre_norm(self.block.ln1, resid))
+        return jointly_projected(self.block.attn, self.if_pre_norm(self.block.ln1, resid))
 
-    def _mlp_out(self, resid: Stream) -> Stream:
+    def mlp_out(self, resid: Stream) -> Stream:
         block, taps = self.block, self.taps
         mlp_in = taps("mlp_in", resid.clone()) if taps.edits.touch("mlp_in") else resid
         if (given := taps.constant_at("mlp_out", len(resid))) is not None:
             return given
-        return kernels.feed_forward(block.mlp, self._if_pre_norm(block.ln2, mlp_in))
+        return kernels.feed_forward(block.mlp, self.if_pre_norm(block.ln2, mlp_in))
 
     def _own_copies(self, kind: str, resid: Stream) -> HeadInput:
         copies = self.taps(kind, repeat(resid, "e p model -> e p head model", head=len(self.block.attn.b_Q)))
         # With the heads outermost in memory, their projections need no copy.
-        return self._if_pre_norm(self.block.ln1, copies.movedim(2, 0)).movedim(0, 2)
+        return self.if_pre_norm(self.block.ln1, copies.movedim(2, 0)).movedim(0, 2)
 
-    def _if_pre_norm(self, norm: nn.Module, resid: Tensor) -> Tensor:
+    def if_pre_norm(self, norm: nn.Module, resid: Tensor) -> Tensor:
         return resid if self.block.post_norm else kernels.normalise(norm, resid)
 
     def _if_post_norm(self, norm: nn.Module, resid: Stream) -> Stream:

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from mechstat.subject.layout import Rows, as_rows
 from mechstat.subject.parts import Parts, PerHead
 from mechstat.subject.sites import Site, Stream
 from mechstat.transformer.attention import weighted_values
-from mechstat.transformer.block import Block
 from mechstat.transformer.network import Network
 from mechstat.transformer.shortcuts import kernels
 from mechstat.transformer.shortcuts.fused_attention import is_plain_softmax
+from mechstat.transformer.shortcuts.fused_block import FusedBlock
 
 _WEIGHTS = {"q_input": ("W_Q", "b_Q"), "k_input": ("W_K", "b_K"), "v_input": ("W_V", "b_V")}
 
@@ -25,7 +24,7 @@ class NetworkParts(Parts):
     def projected(self, site: Site, heads: Sequence[int], stream: Stream) -> PerHead:
         block = self.network.blocks[site.layer]
         W, b = (getattr(block.attn, name)[as_rows(heads)] for name in _WEIGHTS[site.kind])
-        return kernels.projected(_as_read(block, block.ln1, stream), W, b)
+        return kernels.projected(FusedBlock(block).if_pre_norm(block.ln1, stream), W, b)
 
     def z(self, layer: int, heads: Sequence[int], q: PerHead, k: PerHead, v: PerHead, rows: Rows) -> PerHead:
         attn, n_positions = self.network.blocks[layer].attn, k.shape[1]
@@ -40,9 +39,4 @@ class NetworkParts(Parts):
         return weighted_values(attn.pattern(attn.scores(q, k, bias)), v)
 
     def mlp_out(self, layer: int, stream: Stream) -> Stream:
-        block = self.network.blocks[layer]
-        return kernels.feed_forward(block.mlp, _as_read(block, block.ln2, stream))
-
-
-def _as_read(block: Block, norm: nn.Module, stream: Stream) -> Stream:
-    return stream if block.post_norm else kernels.normalise(norm, stream)
+        return FusedBlock(self.network.blocks[layer]).mlp_out(stream)

@@ -1,7 +1,7 @@
 """Each head's values as a linear map of a few features of the source."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
@@ -270,11 +270,12 @@ def _tuned(study: Study, formulas: Formulas, maps: Mapping[Head, ValueMap], samp
             for (head, each), change in zip(maps.items(), changes.split(sizes), strict=True)
         }
 
-    def loss(batches: Iterator[_Batch], changes: Tensor) -> Tensor:
+    # A batch costs as much to prepare as a step does, so each serves two.
+    chunks = islice((chunk for _ in count() for chunk in sample), math.ceil(_STEPS / 2))
+    batches = (batch for batch in study.workers.stream(partial(_batch, study, formulas), chunks) for _ in range(2))
+
+    def loss(changes: Tensor) -> Tensor:
         # The root evens out the batches, whose distances are heavy-tailed.
         return (_distance(study, moved(changes), next(batches)).mean() + 1e-12).sqrt()
 
-    # A batch costs as much to prepare as a step does, so each serves two.
-    chunks = islice((chunk for _ in count() for chunk in sample), math.ceil(_STEPS / 2))
-    twice = (batch for batch in study.workers.stream(partial(_batch, study, formulas), chunks) for _ in range(2))
-    return moved(minimise(partial(loss, twice), torch.zeros(sum(sizes), dtype=torch.float32), Adam(_STEPS, _RATE)))
+    return moved(minimise(loss, torch.zeros(sum(sizes), dtype=torch.float32), Adam(_STEPS, _RATE)))
